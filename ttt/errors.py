@@ -1,0 +1,29 @@
+"""What a user can get wrong. Each message names the cause and the remedy."""
+
+
+class TTTError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class ConfigError(TTTError, ValueError):
+    """A setting is invalid, or does not fit the model."""
+
+
+class InputError(TTTError, ValueError):
+    """A file, a text or a tensor of token ids cannot be used."""
+
+
+class LoadError(TTTError):
+    """A model or a checkpoint cannot be found or opened whole."""
+
+
+class UnsupportedError(TTTError):
+    """An architecture, cache or decoding mode with which fast weights would be wrong."""
+
+
+class NonFiniteWriteError(TTTError, ArithmeticError):
+    """A write held NaN or infinity. It was refused, and the fast weights are as they were."""
+
+
+class TTTWarning(UserWarning):
+    """The call works, but the fast weights do less than the caller may think."""
