@@ -1,0 +1,43 @@
+"""What every rule does with Δ [d, f]: read from it, and add a write to it."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ttt.errors import NonFiniteWriteError
+
+
+def full_precision(like: Tensor) -> AbstractContextManager[object]:
+    """Switch autocast off: it would run a product of two fp32 tensors in bf16."""
+    device = like.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """`tensor` in at least fp32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def read(keys: Tensor, delta: Tensor) -> Tensor:
+    """What Δ [..., d, f] adds to `down_proj`'s output for keys [..., n, f], in Δ's precision."""
+    with full_precision(keys):
+        return keys.to(delta.dtype) @ delta.mT
+
+
+def add(delta: Tensor | None, change: Tensor, clip: float | None = None) -> Tensor:
+    """Δ after a write whose Frobenius norm is limited to `clip`. None stands for Δ = 0."""
+    if clip is not None:
+        change = change * (clip / torch.linalg.matrix_norm(change, keepdim=True).clamp(min=clip))
+    return change if delta is None else delta + change
+
+
+def require_finite(layer: int, *tensors: Tensor) -> None:
+    """Refuse a write to `layer` that would leave NaN or infinity in any of `tensors`."""
+    # The extremes are finite only if every entry is, and finding them copies nothing.
+    extremes = torch.stack([end for tensor in tensors for end in tensor.detach().aminmax()])
+    if not extremes.isfinite().all():
+        raise NonFiniteWriteError(
+            f"A write to layer {layer} was not finite, so it was refused and Δ is as it was. "
+            "Lower `lr`, use bfloat16 or float32 in place of float16, or check the weights for NaN."
+        )
