@@ -1,0 +1,164 @@
+"""One session's folder: keeps its journal and the files of its writes in step through any crash."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ttt.storage import chain, files
+from ttt.storage.errors import DamagedError, NotFoundError, StoreError, explained
+from ttt.storage.history import History, Node, write_file_name
+from ttt.storage.locks import lock_for
+from ttt.storage.names import file_name, suggestion
+from ttt.storage.root import SESSIONS, Root
+from ttt.storage.values import Json
+
+NAME, JOURNAL, WRITES, PENDING = "name", "journal.sqlite", "writes", "pending"
+
+
+class SessionDirectory:
+    """The journal alone says which files count.
+
+    A change raises the `pending` flag, writes its new files, commits its entries, removes the files
+    that they make obsolete, and lowers the flag. Whoever finds the flag up removes every file that
+    the journal does not name, which undoes a change that was not committed and completes one that was.
+    """
+
+    def __init__(self, root: Root, key: str) -> None:
+        self.root = root
+        self.path = root.path / SESSIONS / key
+        self.lock = lock_for(self.path)
+        self.history = History()
+        self._epoch = -1
+
+    @contextmanager
+    def opened(self, *, wait: bool = True) -> Iterator[None]:
+        """Hold the lock, with `history` up to date. The caller's own errors pass through unchanged."""
+        with ExitStack() as stack:
+            with explained(self.path):
+                stack.enter_context(self.lock.held(wait=wait))
+                self._refresh()
+            yield
+
+    def name(self) -> str | None:
+        """The session's name, from whichever of its two copies is whole."""
+        if (name := self.label()) is None:
+            with suppress(StoreError), self.opened():
+                return self.history.name or None
+        return name
+
+    def label(self) -> str | None:
+        """What the `name` file says, if that is the name that this folder stands for."""
+        try:
+            name = (self.path / NAME).read_bytes().decode()
+        except (OSError, UnicodeDecodeError):
+            return None
+        return name if file_name(name) == self.path.name else None
+
+    def create(self, name: str, binding: Json) -> None:
+        """Put the session on disk, or join the one that another process has just put there."""
+
+        def build(scratch: Path) -> None:
+            files.make_folder(scratch)
+            files.write(scratch / NAME, name.encode())
+            first = {"op": "create", "name": name, "binding": binding, "nonce": secrets.token_hex(16)}
+            chain.create(scratch / JOURNAL, first)
+            files.sync(scratch)
+
+        while not self.lock.attached:
+            self.root.publish(self.path, build, unless=self.path.exists)
+            self.lock.attach()
+        self._refresh()
+
+    def details(self, node: Node) -> Json:
+        """A write's salt, text, source, token count and meta."""
+        return json.loads(self._read(node, "details", b""))
+
+    def tensors(self, node: Node, role: str) -> bytes:
+        return self._read(node, role, bytes.fromhex(self.details(node)["salt"]))
+
+    def commit(self, entry: Json, contents: dict[str, bytes] | None = None, salt: str = "") -> None:
+        """Record `entry`, with new files for its write by role, and drop the states no longer needed."""
+        self._refresh()
+        history, rows = self.history, list[chain.Row]()
+        erasing = entry["op"] == "forget"
+        if not erasing:
+            self.root.fill_reserve()  # nothing but an erasure may use the last of the disk
+        try:
+            files.write(self.path / PENDING, b"")
+            files.sync(self.path)
+            if contents:
+                entry = entry | {"files": self._write(entry["id"], contents, bytes.fromhex(salt))}
+            obsolete = chain.extend(history, entry, rows)
+            if unneeded := history.unneeded_states():
+                obsolete += chain.extend(history, {"op": "drop", "ids": unneeded}, rows)
+            chain.save(self.path / JOURNAL, rows)
+        except BaseException:
+            self.history = History()
+            self.lock.epoch += 1
+            with suppress(OSError, StoreError):
+                self._refresh()
+            raise
+        self.lock.epoch += 1
+        try:
+            self._finish(obsolete)
+            self._epoch = self.lock.epoch
+        except OSError:
+            # The change stands, and the next call tidies up. But an erasure is not done until then.
+            if erasing:
+                raise
+
+    def _refresh(self) -> None:
+        if self._epoch == self.lock.epoch:
+            return
+        self.root.exists()
+        known, self.history = self.history, History()  # a load that fails leaves nothing half applied
+        if self.lock.attached:
+            history = chain.load(self.path / JOURNAL, known)
+            if file_name(history.name) != self.path.name:
+                raise DamagedError(self.path / JOURNAL, "it belongs to another session", chain.REMEDY)
+            self.history = history
+            if (self.path / PENDING).exists():
+                files.remove(self.path / f"{JOURNAL}-journal")  # the load has rolled back all that it had to
+                self._finish(list(set(files.names_in(self.path / WRITES)) - history.file_names()))
+        self._epoch = self.lock.epoch
+
+    def _read(self, node: Node, role: str, salt: bytes) -> bytes:
+        name, digest = node.files[role]
+        remedy = f"Restore it from a backup, or forget write {node.id}."
+        return files.read_checked(self.path.joinpath(WRITES, name), digest, remedy, salt)
+
+    def _write(self, id: str, contents: dict[str, bytes], salt: bytes) -> dict[str, str]:
+        folder = self.path / WRITES
+        files.make_folder(folder)
+        for role, data in contents.items():
+            path = folder / write_file_name(id, self.history.seq + 1, role)
+            files.write(path, data)
+        files.sync(folder)
+        # The details hold the salt, so their plain digest is a salted one.
+        return {
+            role: files.digest(data, b"" if role == "details" else salt) for role, data in contents.items()
+        }
+
+    def _finish(self, obsolete: list[str]) -> None:
+        for name in obsolete:
+            files.remove(self.path / WRITES / name)
+        if obsolete and (self.path / WRITES).is_dir():
+            files.sync(self.path / WRITES)
+        files.remove(self.path / PENDING)
+
+
+def directories(root: Root) -> list[SessionDirectory]:
+    return [SessionDirectory(root, key) for key in files.names_in(root.path / SESSIONS)]
+
+
+def session_names(root: Root) -> list[str]:
+    return sorted(name for directory in directories(root) if (name := directory.name()) is not None)
+
+
+def no_such_session(root: Root, name: str) -> NotFoundError:
+    # Labels need no lock, and the caller may hold one.
+    known = [label for directory in directories(root) if (label := directory.label()) is not None]
+    hint = suggestion(name, known, "Check the name and the store; a session begins with its first write.")
+    return NotFoundError(f"There is no session {name!r} in {str(root.path)!r}. {hint}")

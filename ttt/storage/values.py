@@ -1,0 +1,89 @@
+"""The plain values that a store hands out."""
+
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+Kind = Literal["records", "chained"]
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Write:
+    """One thing that a session was told."""
+
+    id: str
+    kind: Kind
+    time: datetime
+    source: str | None
+    text: str | None
+    tokens: int
+    meta: Json
+    in_force: bool
+    replayable: bool  # False only for a chained write whose token ids were not kept
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"time": self.time.isoformat()}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A name for a point in history: "clean", or the id of the last write in force there."""
+
+    name: str
+    point: str
+    time: datetime
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"time": self.time.isoformat()}
+
+
+@dataclass(frozen=True)
+class Tombstone:
+    """A forgotten write's id, and when it was forgotten."""
+
+    id: str
+    time: datetime
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"time": self.time.isoformat()}
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """The writes that were erased, and the chained writes after them, which await replay."""
+
+    erased: list[str]
+    stale: list[str]
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One damaged place, as a path inside the store."""
+
+    place: str
+    message: str
+    session: str | None = None
+
+    def __str__(self) -> str:
+        owner = "" if self.session is None else f" (session {self.session!r})"
+        return f"{self.place}{owner}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """How many sessions and writes were checked, and what is wrong."""
+
+    sessions: int
+    writes: int
+    problems: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> Json:
+        return {"ok": self.ok} | asdict(self)
