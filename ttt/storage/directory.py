@@ -10,7 +10,7 @@ from ttt.storage import chain, files
 from ttt.storage.errors import DamagedError, NotFoundError, StoreError, explained
 from ttt.storage.history import History, Node, write_file_name
 from ttt.storage.locks import lock_for
-from ttt.storage.names import file_name, suggestion
+from ttt.storage.names import file_name, is_file_name, suggestion
 from ttt.storage.root import SESSIONS, Root
 from ttt.storage.values import Json
 
@@ -150,7 +150,8 @@ class SessionDirectory:
 
 
 def directories(root: Root) -> list[SessionDirectory]:
-    return [SessionDirectory(root, key) for key in files.names_in(root.path / SESSIONS)]
+    keys = files.names_in(root.path / SESSIONS)
+    return [SessionDirectory(root, key) for key in keys if is_file_name(key)]
 
 
 def session_names(root: Root) -> list[str]:

@@ -27,6 +27,10 @@ def file_name(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
+def is_file_name(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", text) is not None
+
+
 def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
     """A question that offers the known names nearest to `name`, or `otherwise` if none is near."""
     known = list(known)

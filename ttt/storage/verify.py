@@ -1,6 +1,6 @@
 """Check every file of a store, and go on past what is damaged."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,15 +8,19 @@ from ttt.storage import chain, files, shared
 from ttt.storage.directory import JOURNAL, NAME, WRITES, SessionDirectory
 from ttt.storage.errors import DamagedError, StoreError, explained
 from ttt.storage.history import Node
+from ttt.storage.names import is_file_name
 from ttt.storage.root import MARKER, RESERVE, SCRATCH_PREFIX, SESSIONS, SHARED, Root
 from ttt.storage.values import Problem, Report
+
+_TOP = MARKER, RESERVE, SESSIONS, SHARED
 
 
 def verify(root: Root, directories: list[SessionDirectory], *, whole: bool) -> Report:
     """Check the given sessions and the shared files; with `whole`, the top folder too."""
     findings = _Findings(root, None)
     if whole:
-        findings.strays(root.path, [MARKER, RESERVE, SESSIONS, SHARED])
+        findings.strays(root.path, lambda name: name in _TOP or name.startswith(SCRATCH_PREFIX))
+        findings.strays(root.path / SESSIONS, is_file_name)
     with findings.noting(root.path / SHARED):
         for name in files.names_in(root.path / SHARED):
             with findings.noting(root.path / SHARED / name):
@@ -49,9 +53,9 @@ class _Findings:
         except StoreError as error:
             self.add(path, str(error))
 
-    def strays(self, folder: Path, expected: Iterable[str]) -> None:
-        for name in sorted(set(files.names_in(folder)) - set(expected)):
-            if not name.startswith(SCRATCH_PREFIX):  # another process is at work on it
+    def strays(self, folder: Path, belongs: Callable[[str], bool]) -> None:
+        for name in files.names_in(folder):
+            if not belongs(name):
                 self.add(folder / name, "this is no part of the store, so forget cannot reach it. Remove it.")
 
 
@@ -61,8 +65,9 @@ def _check_session(directory: SessionDirectory, findings: _Findings) -> int:
         chain.check_pages(directory.path / JOURNAL)
     if directory.label() is None:
         findings.add(directory.path / NAME, "the file is missing or changed. Restore it from a backup.")
-    findings.strays(directory.path, [NAME, JOURNAL, WRITES])
-    findings.strays(directory.path / WRITES, directory.history.file_names())
+    findings.strays(directory.path, lambda name: name in (NAME, JOURNAL, WRITES))
+    named = directory.history.file_names()
+    findings.strays(directory.path / WRITES, lambda name: name in named)
     nodes = list(directory.history.living())
     for node in nodes:
         _check_write(directory, node, findings)
