@@ -1,0 +1,63 @@
+"""A digest of what a model computes, whatever its path, device and load dtype."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params
+from torch import Tensor, nn
+
+_SETTINGS = (
+    *("model_type", "rope_parameters", "max_position_embeddings", "num_attention_heads", "head_dim"),
+    *("rms_norm_eps", "hidden_act", "layer_types", "sliding_window"),
+)
+_ADAPTER_SETTINGS = ("scaling", "active_adapters", "disable_adapters")
+
+_known: WeakKeyDictionary[nn.Module, dict[bool, tuple[object, str]]] = WeakKeyDictionary()
+
+
+def fingerprint(lm: Any, *, fast_weights: bool = False) -> str:
+    """Digest the weights, adapters and rotary settings; with `fast_weights`, also `ttt_conv` and `ttt_proj`.
+
+    Every weight is read once, and again only when a quick look says that one has changed.
+    """
+    modules = [(name, module) for name, module in lm.named_modules() if fast_weights or ".ttt_" not in name]
+    glance = [_glance(p) for _, module in modules for p in module.parameters(recurse=False)]
+    known = _known.setdefault(lm, {})
+    if fast_weights not in known or known[fast_weights][0] != glance:
+        digest = hashlib.sha256()
+        for tensor in _weights([module for _, module in modules]):
+            digest.update(repr(tuple(tensor.shape)).encode())
+            digest.update(_canonical(tensor).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        known[fast_weights] = (glance, digest.hexdigest())
+    settings = [getattr(lm.config, name, None) for name in _SETTINGS]
+    adapters = [
+        [getattr(module, name, None) for name in _ADAPTER_SETTINGS]
+        for _, module in modules
+        if hasattr(module, "adapter_layer_names")
+    ]
+    described = json.dumps([known[fast_weights][1], settings, adapters], sort_keys=True, default=str)
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+def _glance(parameter: Tensor) -> tuple[object, ...]:
+    """Changes when a parameter is replaced or edited. The samples catch edits made through `.data`."""
+    if parameter.is_meta:
+        return (tuple(parameter.shape),)
+    samples = parameter.detach().flatten()[:: max(parameter.numel() // 7, 1)]
+    return parameter.data_ptr(), 0 if parameter.is_inference() else parameter._version, samples.tolist()
+
+
+def _weights(modules: list[nn.Module]) -> Iterator[Tensor]:
+    for module in modules:
+        with align_module_device(module) if has_offloaded_params(module) else nullcontext():
+            yield from (parameter.detach() for parameter in module.parameters(recurse=False))
+
+
+def _canonical(tensor: Tensor) -> Tensor:
+    """Round to what bf16 and fp16 both hold, so that loading a checkpoint as either gives the same bits."""
+    return tensor.to(torch.bfloat16).to(torch.float16) if tensor.is_floating_point() else tensor

@@ -1,0 +1,163 @@
+"""Open a checkpoint, with its fast weights if it has any."""
+
+import copy
+import difflib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from ttt.config import TTTConfig
+from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
+from ttt.modeling.families import require_family
+from ttt.modeling.patching import refuse_tensor_parallelism, patch
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_TTT_KEYS = ("ttt_mode", *(f"ttt_{name}" for name in TTTConfig.__dataclass_fields__))
+
+
+def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """Load a Qwen3 or LLaMA model: patched if the checkpoint has fast weights, else stock.
+
+    Keywords go to `from_pretrained`. `ttt_*` keywords replace the checkpoint's settings, and
+    `rope_parameters` (or `rope_scaling`) is merged into its own, so YaRN keeps `rope_theta`.
+    Weights are read from safetensors only.
+    """
+    name = os.fspath(name_or_folder)
+    model_config = kwargs.pop("config", None)
+    if not isinstance(model_config, PreTrainedConfig):
+        hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        model_config = load_config(model_config or name, **hub)
+    require_family(model_config.model_type)
+    model_config = _with_overrides(model_config, kwargs)
+    wants_info = kwargs.pop("output_loading_info", False)
+
+    keys, depth = model_config.to_dict(), model_config.num_hidden_layers
+    config = TTTConfig.from_checkpoint(keys, depth)
+    model, info = _from_pretrained(name, model_config, config, kwargs)
+    unused = sorted(key for key in info["unexpected_keys"] if ".ttt_" in key)
+    if unused and config is None and "ttt_mode" not in keys:
+        # The authors' training code takes a missing `ttt_mode` as true.
+        del model
+        config = TTTConfig.from_checkpoint(keys | {"ttt_mode": True}, depth)
+        model, info = _from_pretrained(name, model_config, config, kwargs)
+        unused = sorted(key for key in info["unexpected_keys"] if ".ttt_" in key)
+
+    if missing := sorted(info["missing_keys"]):
+        remedy = "Restore the checkpoint"
+        if all(".ttt_" in key for key in missing):
+            remedy += ", or start untrained fast weights: load with `ttt_mode=False`, then call `ttt.patch`"
+        raise LoadError(f"The checkpoint {name!r} lacks {_some(missing)}. {remedy}.")
+    if mismatched := sorted(key for key, *_ in info["mismatched_keys"]):
+        raise LoadError(
+            f"In {name!r}, the shape of {_some(mismatched)} does not fit config.json. Restore the checkpoint."
+        )
+    if unused:
+        warnings.warn(
+            f"The checkpoint {name!r} holds {_some(unused)}, which its `ttt_mode`, `ttt_layers` and "
+            "`ttt_proj` settings leave unused.",
+            TTTWarning,
+            stacklevel=2,
+        )
+    return (model, info) if wants_info else model
+
+
+def load_config(name_or_folder: str | os.PathLike[str], **hub: Any) -> Any:
+    """The checkpoint's config, without its weights. An unsupported architecture is refused."""
+    name = os.fspath(name_or_folder)
+    if Path(name).is_dir() and not Path(name, hub.get("subfolder") or "", "config.json").is_file():
+        raise LoadError(f"The folder {name!r} has no config.json. Name one that `save_pretrained` wrote.")
+    with _explained(name, "model"):
+        require_family(PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type"))
+        return AutoConfig.from_pretrained(name, **hub)
+
+
+def load_tokenizer(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """The checkpoint's tokenizer."""
+    name = os.fspath(name_or_folder)
+    with _explained(name, "tokenizer of"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **kwargs)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds from no files
+        raise LoadError(f"{name!r} has no tokenizer. Save one there with `tokenizer.save_pretrained`.")
+    return tokenizer
+
+
+def _with_overrides(model_config: Any, kwargs: dict[str, Any]) -> Any:
+    """A copy of the config, with the keywords that belong in it moved there from `kwargs`."""
+    model_config = copy.deepcopy(model_config)
+    for key in ("rope_scaling", "rope_parameters"):
+        if override := dict(kwargs.pop(key, None) or {}):
+            if "type" in override:
+                override.setdefault("rope_type", override.pop("type"))
+            model_config.rope_parameters = model_config.rope_parameters | override
+    for key in list(kwargs):
+        if key.startswith("ttt_") and key not in _TTT_KEYS:
+            nearest = difflib.get_close_matches(key, _TTT_KEYS, n=1, cutoff=0)[0]
+            raise ConfigError(f"There is no setting `{key}`. Did you mean `{nearest}`?")
+        if key in _TTT_KEYS or (key in vars(model_config) and key != "dtype"):
+            setattr(model_config, key, kwargs.pop(key))
+    return model_config
+
+
+def _from_pretrained(name: str, model_config: Any, config: TTTConfig | None, kwargs: dict[str, Any]) -> Any:
+    stock = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
+
+    def patched_init(self: Any, *args: Any, **options: Any) -> None:
+        stock.__init__(self, *args, **options)
+        patch(self, config)
+
+    # Patching in `__init__` lets `from_pretrained` load, cast and place the added tensors like any other.
+    namespace = {"__init__": patched_init, "__module__": stock.__module__}
+    builder: Any = stock if config is None else type(stock.__name__, (stock,), namespace)
+    # A shape that does not fit is reported by `load`, with the tensor's name.
+    options = kwargs | {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with _explained(name, "model"):
+        model, info = builder.from_pretrained(name, config=model_config, **options)
+    model.__class__ = stock
+    if config is not None:
+        refuse_tensor_parallelism(model)
+    return model, info
+
+
+@contextmanager
+def _explained(name: str, what: str) -> Iterator[None]:
+    """Turn the many errors of transformers and the hub into one message."""
+    try:
+        yield
+    except TTTError:
+        raise
+    except Exception as error:
+        causes = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
+        detail = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if causes & {"OfflineModeIsEnabled", "LocalEntryNotFoundError", "TransportError"}:
+            reason = (
+                "it is not a folder or in the download cache, and the Hugging Face hub cannot be reached "
+                "or did not serve it. Check the name and the network, or name a local folder."
+            )
+        elif causes & {"HfHubHTTPError", "HFValidationError"}:
+            reason = (
+                "it is not a folder, and the Hugging Face hub does not have it or denies access. "
+                "Check the name and revision; for a gated model, run `hf auth login`."
+            )
+        elif isinstance(error, OSError | ValueError | ImportError | SafetensorError) or (
+            "StrictDataclassError" in causes
+        ):
+            reason = f"{detail.rstrip('.:')}. Check the options, and that its files are whole (safetensors)."
+        else:
+            raise
+        raise LoadError(f"Cannot load the {what} {name!r}: {reason}") from error
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

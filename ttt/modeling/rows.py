@@ -1,0 +1,152 @@
+"""The learned rule over a batch: each row has its own Δ, padding, chunk edges and documents."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ttt.config import TTTConfig
+from ttt.modeling.layout import Layout
+from ttt.rules.delta import read
+from ttt.rules.learned import read_then_write
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One layer's state between calls. Nothing in it is ever changed in place.
+
+    The unfinished chunks lie in the last n columns of the batch. Their keys and targets are kept as
+    the pieces in which they came, so that a decoding step copies nothing.
+    """
+
+    delta: Tensor | None  # [B, d, f]; None until some row writes
+    keys: tuple[Tensor, ...]  # joined: [B, n, f]
+    targets: tuple[Tensor, ...]  # joined: [B, n, d]
+    waiting: Tensor  # [B, n] on the CPU: real tokens that are not yet written
+    removable: int  # how many of the last columns came after every write
+
+    @classmethod
+    def empty(cls, rows: int) -> "Rows":
+        return cls(None, (), (), torch.zeros(rows, 0, dtype=torch.bool, device="cpu"), 0)
+
+    def select(self, rows: Tensor) -> "Rows":
+        """The state of the given rows, in their order."""
+
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor[rows.to(tensor.device)]
+
+        return replace(
+            self,
+            delta=None if self.delta is None else pick(self.delta),
+            keys=(pick(torch.cat(self.keys, 1)),) if self.keys else (),
+            targets=(pick(torch.cat(self.targets, 1)),) if self.targets else (),
+            waiting=pick(self.waiting),
+        )
+
+    def without_last(self, count: int) -> "Rows":
+        """The state before the last `count` columns, for 0 < count <= `removable`."""
+        return replace(
+            self,
+            keys=(torch.cat(self.keys, 1)[:, :-count],),
+            targets=(torch.cat(self.targets, 1)[:, :-count],),
+            waiting=self.waiting[:, :-count],
+            removable=self.removable - count,
+        )
+
+
+def advance(
+    state: Rows,
+    keys: Tensor,
+    targets: Tensor,
+    layout: Layout,
+    make_values: Callable[[Tensor], Tensor],
+    config: TTTConfig,
+) -> tuple[Tensor | None, Rows]:
+    """Read keys [B, T, f] and write the chunks they complete. Return the reads [B, T, d] and the new state.
+
+    The reads are None where they are all zero. `make_values` turns targets [c, C, d] into values.
+    """
+    size, length = config.chunk_size, keys.shape[1]
+    waiting = torch.cat([state.waiting, layout.real], 1)
+    joined = Rows(
+        state.delta, (*state.keys, keys), (*state.targets, targets), waiting, state.removable + length
+    )
+    if layout.starts is not None or waiting.sum(1).max() >= size:
+        return _read_and_write(joined, length, layout, make_values, config)
+    reads = None if state.delta is None else read(keys, state.delta)
+    if torch.is_grad_enabled():
+        # DDP wants every parameter in the graph, and ZeRO-3 wants every rank to call each module once.
+        nothing = make_values(targets[:1, :1])[:0].sum()
+        reads = nothing if reads is None else reads + nothing
+    return reads, joined
+
+
+def _read_and_write(
+    state: Rows, length: int, layout: Layout, make_values: Callable[[Tensor], Tensor], config: TTTConfig
+) -> tuple[Tensor, Rows]:
+    size = config.chunk_size
+    keys, targets = (p[0] if len(p) == 1 else torch.cat(p, 1) for p in (state.keys, state.targets))
+    old = keys.shape[1] - length
+    documents = [_documents(state.waiting, layout.starts, row) for row in range(len(keys))]
+
+    # One call for all chunks, as ZeRO-3 gathers a module's weights at each call.
+    chunks = [
+        _take(row_targets, columns[: len(columns) // size * size]).unflatten(0, (len(columns) // size, size))
+        for row_targets, row in zip(targets, documents, strict=True)
+        for columns in row
+    ]
+    counts = [len(piece) for piece in chunks]
+    all_values = make_values(torch.cat(chunks) if any(counts) else targets.new_zeros(1, *chunks[0].shape[1:]))
+    values = iter(all_values[: sum(counts)].split(counts))
+
+    reads, deltas, waiting = [], [], torch.zeros_like(state.waiting)
+    for index, (row_keys, row) in enumerate(zip(keys, documents, strict=True)):
+        pieces = []
+        for number, columns in enumerate(row):
+            start = state.delta[index] if state.delta is not None and number == 0 else None
+            piece, delta = read_then_write(
+                _take(row_keys, columns),
+                next(values),
+                start,
+                lr=config.rate,
+                clip=config.clip,
+                already_read=int((columns < old).sum()),
+            )
+            pieces.append(piece)
+        row_reads = torch.cat(pieces)
+        if len(row_reads) < length:  # padding reads nothing
+            where = layout.real[index].nonzero()[:, 0].to(keys.device)
+            row_reads = row_reads.new_zeros(length, row_reads.shape[1]).index_copy(0, where, row_reads)
+        reads.append(row_reads)
+        deltas.append(row_reads.new_zeros(row_reads.shape[1], keys.shape[2]) if delta is None else delta)
+        waiting[index, columns[len(columns) // size * size :]] = True
+
+    first = _first(waiting.any(0))
+    removable = _first((state.waiting & ~waiting).any(0).flip(0))
+    kept = Rows(
+        torch.stack(deltas),
+        (keys[:, first:].clone(),),  # a view would keep the whole prompt's activations alive
+        (targets[:, first:].clone(),),
+        waiting[:, first:],
+        min(removable, waiting.shape[1] - first),
+    )
+    return torch.stack(reads) + all_values[:0].sum(), kept  # the empty sum: see `advance`
+
+
+def _documents(waiting: Tensor, starts: Tensor | None, row: int) -> tuple[Tensor, ...]:
+    """The columns of each document in a row. Packed rows have no earlier columns: they use no cache."""
+    columns = waiting[row].nonzero()[:, 0]
+    return (columns,) if starts is None else columns.tensor_split(starts[row, columns].nonzero()[:, 0])
+
+
+def _take(tensor: Tensor, columns: Tensor) -> Tensor:
+    """`tensor[columns]`, with no copy where the columns are adjacent."""
+    if len(columns) and columns[-1] - columns[0] == len(columns) - 1:
+        return tensor.narrow(0, int(columns[0]), len(columns))
+    return tensor[columns.to(tensor.device)]
+
+
+def _first(flags: Tensor) -> int:
+    """The index of the first true flag, or the number of flags if none is."""
+    return int(flags.nonzero()[0]) if flags.any() else len(flags)
