@@ -143,6 +143,12 @@ def test_users_are_named_only_if_there_are_several(read):
     assert read("a.json", turns) == "Mira: I am here.\n\nTom: I am here."
 
 
+def test_colour_codes_are_removed(read):
+    coloured = "\x1b[1;32mI live in Oslo.\x1b[0m"
+    assert read("a.txt", coloured) == "I live in Oslo."
+    assert read("a.json", {"role": "user", "content": coloured + "\0"}) == "I live in Oslo."
+
+
 def test_odd_characters_in_a_turn(read):
     assert read("a.jsonl", '{"role": "user", "content": "a\u2028b\\r\\nc\\ud83d"}') == "a\u2028b\nc\ufffd"
 
@@ -163,7 +169,8 @@ def test_broken_json_names_file_and_line(read, name, content, line):
 
 
 @pytest.mark.parametrize(
-    ("turn", "lack"), [({"content": "Hi."}, "speaker"), ({"role": "user", "x": 1}, "text")]
+    ("turn", "lack"),
+    [({"content": "Hi."}, "speaker"), ({"role": "user", "x": 1}, "text"), ({"speaker": "Tom"}, "text")],
 )
 def test_half_a_turn_is_not_dropped_in_silence(read, turn, lack):
     with pytest.raises(InputError, match=f"line 7: this turn has no {lack}"):

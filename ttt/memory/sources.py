@@ -17,6 +17,7 @@ from ttt.text import read_text
 
 _MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")  # left in text that was saved from a terminal
 
 
 def read_source(path: Path) -> str:
@@ -25,7 +26,7 @@ def read_source(path: Path) -> str:
     The suffix tells Markdown and JSON. Any other file is plain text, unless it holds a whole chat log.
     """
     path = Path(path)
-    text, name, suffix = read_text(path), repr(str(path)), path.suffix.lower()
+    text, name, suffix = _COLOUR_CODE.sub("", read_text(path)), repr(str(path)), path.suffix.lower()
     if suffix in _MARKDOWN_SUFFIXES:
         if prose := _join(_markdown_blocks(text)):
             return prose
@@ -142,7 +143,8 @@ def _chat_text(turns: list[_Turn], name: str) -> str:
             f"{name} has nothing to remember: assistant, system and tool turns are left out, and no other "
             "turn has text. Name a log with a user's or a named speaker's turns."
         )
-    # JSON can spell what read_text would not let through: "\r", and half of a surrogate pair.
+    # JSON can spell what read_text would not let through: "\r", NUL, and half of a surrogate pair.
+    text = _COLOUR_CODE.sub("", text).replace("\0", "")
     return re.sub("[\ud800-\udfff]", "\ufffd", re.sub(r"\r\n?", "\n", text))
 
 
@@ -190,11 +192,12 @@ def _turns(value: Any, place: str, *, listed: bool = True) -> Iterator[_Turn]:
     said = [fields[key] for key in _TEXT_KEYS if key in fields]
     keys = _SPEAKER_KEYS + _WEAK_SPEAKER_KEYS if said and listed else _SPEAKER_KEYS
     speaker = next(filter(None, (_speaker(fields.get(key)) for key in keys)), "")
+    speaks = speaker.lower() in _USERS or "speaker" in fields  # an "author" may be a whole log's
     if speaker and _MACHINES.fullmatch(speaker):
         yield _Turn(speaker, "")
     elif speaker and said:
         yield _Turn(speaker, next(filter(None, map(_content, said)), ""), _speaker(fields.get("name")))
-    elif listed and (speaker.lower() in _USERS or any(isinstance(item, str) for item in said)):
+    elif listed and (speaks or any(isinstance(item, str) for item in said)):
         raise InputError(f"{place}: this turn has no {'text' if speaker else 'speaker'}. {_SHAPE}")
     else:
         for item in fields.values():
