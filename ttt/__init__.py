@@ -1,0 +1,65 @@
+"""Memory in a language model's own weights: In-Place Test-Time Training for Qwen3 and LLaMA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ttt.config import TTTConfig
+from ttt.errors import (
+    ConfigError,
+    InputError,
+    LoadError,
+    NonFiniteWriteError,
+    TTTError,
+    TTTWarning,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from ttt.modeling.cache import deltas
+    from ttt.modeling.loading import load, load_tokenizer
+    from ttt.modeling.patching import config_of, is_patched, patch, unpatch
+    from ttt.stream import Stream
+    from ttt.tokens import encode
+
+# Imported on first use, so that commands which need no model do not wait for torch.
+_LAZY = {
+    "Stream": "ttt.stream",
+    "config_of": "ttt.modeling.patching",
+    "deltas": "ttt.modeling.cache",
+    "encode": "ttt.tokens",
+    "is_patched": "ttt.modeling.patching",
+    "load": "ttt.modeling.loading",
+    "load_tokenizer": "ttt.modeling.loading",
+    "patch": "ttt.modeling.patching",
+    "unpatch": "ttt.modeling.patching",
+}
+
+__all__ = [
+    "ConfigError",
+    "InputError",
+    "LoadError",
+    "NonFiniteWriteError",
+    "Stream",
+    "TTTConfig",
+    "TTTError",
+    "TTTWarning",
+    "UnsupportedError",
+    "config_of",
+    "deltas",
+    "encode",
+    "is_patched",
+    "load",
+    "load_tokenizer",
+    "patch",
+    "unpatch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ttt' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -41,7 +41,7 @@ class TTTConfig:
             ("input_embed").
         proj: Learned rule: whether a trained projection follows the convolution.
         clip: The largest Frobenius norm of one write, or None for no limit.
-        prior_strength: Ridge rule: how many tokens' worth of evidence holds Δ at zero.
+        prior_strength: Ridge rule: the evidence that holds Δ at zero, in tokens per key dimension.
         forgetting: Ridge rule: the rate per token at which old evidence fades. 0 keeps all of it.
     """
 
@@ -52,8 +52,8 @@ class TTTConfig:
     target: str = "hidden_states"
     proj: bool = True
     clip: float | None = None
-    prior_strength: float = 1000.0
-    forgetting: float = 0.0
+    prior_strength: float = 20.0
+    forgetting: float = 6e-5
 
     def __post_init__(self) -> None:
         self._require("rule", self.rule in RULES, f"one of {RULES}")

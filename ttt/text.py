@@ -53,7 +53,7 @@ def _decode(data: bytes) -> str | None:
     if encoding is None and b"\0" in data:
         # UTF-16 with no mark: ASCII characters put their zero bytes on one side of each pair.
         even, odd = data[0::2].count(0), data[1::2].count(0)
-        if max(even, odd) < len(data) / 40 or min(even, odd) > max(even, odd) / 10:
+        if max(even, odd) < max(len(data) / 20, 3) or min(even, odd) > max(even, odd) / 10:
             return None
         encoding = "utf-16-be" if even > odd else "utf-16-le"
     try:

@@ -17,7 +17,15 @@ from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
 from ttt.modeling.families import require_family
 from ttt.modeling.patching import refuse_tensor_parallelism, patch
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
 _TTT_KEYS = ("ttt_mode", *(f"ttt_{name}" for name in TTTConfig.__dataclass_fields__))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ttt.modeling.hooks import cache_keyword
+from ttt.modeling.patching import device_of
 
 SINKS = 4  # the first tokens, which attention needs as somewhere to rest (Xiao et al., arXiv 2309.17453)
 
@@ -27,6 +28,7 @@ class Past:
         for index, (keys, values) in enumerate(self.layers):
             cache.update(keys[:, :, :0].to(values.dtype), values[:, :, :0], index)
             cache.layers[index].keys, cache.layers[index].values = keys.to(values.dtype), values
+        ids = ids.to(device_of(lm.get_input_embeddings()))
         hidden = lm.model(input_ids=ids[None], use_cache=True, **{cache_keyword(lm.model): cache})[0][0]
         layers = []
         for index, layer in enumerate(cache.layers):

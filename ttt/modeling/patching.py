@@ -17,6 +17,7 @@ from ttt.errors import ConfigError, UnsupportedError
 from ttt.modeling.families import causal_lm
 from ttt.modeling.hooks import DecoderHook, MLPHook, before_attention, before_down_proj
 from ttt.modeling.modules import ChunkConv, Projection
+from ttt.rules.delta import full_precision
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +32,7 @@ class Patch:
     decoder_hook: DecoderHook
     handles: list[RemovableHandle] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
-    readers: int = 0  # open `evaluating` blocks
+    readers: int = 0  # open `own_pass` blocks
     was_training: list[nn.Module] = field(default_factory=list)
 
     @property
@@ -111,10 +112,12 @@ def patch_of(model: nn.Module) -> Patch:
 
 
 @contextmanager
-def evaluating(lm: Any) -> Iterator[None]:
-    """Keep a patched model in eval mode until the last thread leaves this block.
+def own_pass(lm: Any) -> Iterator[None]:
+    """Run a patched model the same way whatever the caller's modes: no autocast, no graph, eval mode.
 
-    In train mode, dropout makes results vary and gradient checkpointing drops the cache.
+    Inference mode is off, so that a backward pass can be asked for inside. In train mode, dropout
+    would make results vary and gradient checkpointing would drop the cache; it comes back when the
+    last thread leaves.
     """
     state = patch_of(lm)
     with _mode_lock:
@@ -123,7 +126,8 @@ def evaluating(lm: Any) -> Iterator[None]:
             lm.eval()
         state.readers += 1
     try:
-        yield
+        with torch.inference_mode(False), torch.no_grad(), full_precision(device_of(lm.model.norm)):
+            yield
     finally:
         with _mode_lock:
             state.readers -= 1

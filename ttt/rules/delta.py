@@ -8,10 +8,10 @@ from torch import Tensor
 from ttt.errors import NonFiniteWriteError
 
 
-def full_precision(like: Tensor) -> AbstractContextManager[object]:
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Switch autocast off: it would run a product of two fp32 tensors in bf16."""
-    device = like.device.type
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+    kind = device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 def read(keys: Tensor, delta: Tensor) -> Tensor:
     """What Δ [..., d, f] adds to `down_proj`'s output for keys [..., n, f], in Δ's precision."""
-    with full_precision(keys):
+    with full_precision(keys.device):
         return keys.to(delta.dtype) @ delta.mT
 
 

@@ -16,7 +16,7 @@ def convolve(targets: Tensor, kernel: Tensor) -> Tensor:
 
 def write(delta: Tensor | None, keys: Tensor, values: Tensor, lr: float, clip: float | None = None) -> Tensor:
     """Δ + lr Vᵀ Z, for one complete chunk of keys [C, f] and values [C, d]."""
-    with full_precision(keys):
+    with full_precision(keys.device):
         return add(delta, (lr * widen(values)).mT @ widen(keys), clip)
 
 

@@ -1,0 +1,14 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests' key statistics out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TTT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(params=["llama", "qwen3"])
+def family(request):
+    return request.param

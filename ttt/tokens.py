@@ -1,0 +1,58 @@
+"""Text to token ids, with one start token for LLaMA and none for Qwen3."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ttt.errors import InputError
+
+
+def start_ids(tokenizer: Any) -> list[int]:
+    """What begins a plain text: the tokenizer's start token, if it has one."""
+    return [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+
+
+def plain_ids(tokenizer: Any, text: str) -> list[int]:
+    """The text's own tokens. Text that spells a special token stays text."""
+    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+
+
+def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
+    """The ids [n] of a plain text, start token included; with `limit`, only the first that many."""
+    start, size = start_ids(tokenizer), len(text) if limit is None else 8 * limit
+    if start:
+        text = text.removeprefix(tokenizer.bos_token)
+    # Tokenise no more of a long text than is needed, with a margin for the token that is cut in two.
+    while len(ids := start + plain_ids(tokenizer, text[:size])) < (limit or 0) + 64 and size < len(text):
+        size *= 2
+    return torch.tensor(ids[:limit], dtype=torch.long)
+
+
+def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]], **options: Any) -> Tensor:
+    """The ids [n] of a conversation that awaits a reply. The template supplies any start token."""
+    text = tokenizer.apply_chat_template(
+        list(messages), add_generation_prompt=True, tokenize=False, **options
+    )
+    return torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def checked_ids(ids: Any, vocabulary: int) -> Tensor:
+    """A copy of `ids` as a 1-D tensor on the CPU."""
+    wanted = "Pass one text's token ids as a 1-D tensor or list, such as `ttt.encode(tokenizer, text)`."
+    try:
+        tensor = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"A {type(ids).__name__} like this is not token ids. {wanted}") from None
+    if tensor.ndim != 1:
+        raise InputError(f"The ids have shape {list(tensor.shape)}. {wanted}")
+    if len(tensor) and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
+        raise InputError(f"The ids have type {tensor.dtype}. {wanted}")
+    tensor = tensor.to("cpu", torch.long, copy=True)
+    if len(outside := tensor[(tensor < 0) | (tensor >= vocabulary)]):
+        raise InputError(
+            f"The id {int(outside[0])} is outside this model's vocabulary of {vocabulary}. "
+            "Use the model's own tokenizer."
+        )
+    return tensor
