@@ -60,9 +60,7 @@ def test_attention_sees_the_sinks_the_window_and_the_chunk(family, options, wind
         seen = torch.cat([ids[: min(SINKS, start)], ids[max(start - window, min(SINKS, start)) :]])
         seen = seen[: len(seen) - (len(ids) - start - CHUNK - 1)]
         expected.append(token_losses(call(model, seen[None])[0][0], seen)[-CHUNK:])
-    assert_match(
-        ttt.Stream(ridge(model=model, layers=[0]), window, write=False).read(ids), torch.cat(expected)
-    )
+    assert_match(ttt.Stream(ridge(model=model, layers=[0]), window, write=False).read(ids), torch.cat(expected))
 
 
 def test_attention_stays_bounded_past_the_models_positions(patched, recwarn):
@@ -139,10 +137,7 @@ def test_generate_equals_the_models_own_and_leaves_the_stream_alone():
     stream.read(ids[:6])
     mark, expected = stream.snapshot(), model.generate(ids[None], max_new_tokens=14)[0, 9:].tolist()
     assert stream.generate(ids[6:], max_new_tokens=14).tolist() == expected
-    assert (
-        stream.generate(ids[6:], eos_token_id=expected[3]).tolist()
-        == expected[: expected.index(expected[3]) + 1]
-    )
+    assert stream.generate(ids[6:], eos_token_id=expected[3]).tolist() == expected[: expected.index(expected[3]) + 1]
     assert stream.snapshot() is mark
 
 

@@ -15,14 +15,22 @@ from ttt.errors import (
 )
 
 if TYPE_CHECKING:
+    from ttt.memory.session import Answer, Session
+    from ttt.memory.store import Store
     from ttt.modeling.cache import deltas
     from ttt.modeling.loading import load, load_tokenizer
     from ttt.modeling.patching import config_of, is_patched, patch, unpatch
+    from ttt.storage import StoreError, Write
     from ttt.stream import Stream
     from ttt.tokens import encode
 
 # Imported on first use, so that commands which need no model do not wait for torch.
 _LAZY = {
+    "Answer": "ttt.memory.session",
+    "Session": "ttt.memory.session",
+    "Store": "ttt.memory.store",
+    "StoreError": "ttt.storage",
+    "Write": "ttt.storage",
     "Stream": "ttt.stream",
     "config_of": "ttt.modeling.patching",
     "deltas": "ttt.modeling.cache",
@@ -35,15 +43,20 @@ _LAZY = {
 }
 
 __all__ = [
+    "Answer",
     "ConfigError",
     "InputError",
     "LoadError",
     "NonFiniteWriteError",
+    "Session",
+    "Store",
+    "StoreError",
     "Stream",
     "TTTConfig",
     "TTTError",
     "TTTWarning",
     "UnsupportedError",
+    "Write",
     "config_of",
     "deltas",
     "encode",

@@ -101,8 +101,7 @@ class TTTConfig:
         layers = self.layers or range(0, depth, LAYER_STRIDE)
         if max(layers) >= depth:
             raise ConfigError(
-                f"`layers` is {list(layers)}, but this model has {depth} layers. "
-                f"Choose indices from 0 to {depth - 1}."
+                f"`layers` is {list(layers)}, but this model has {depth} layers. Choose indices from 0 to {depth - 1}."
             )
         return replace(self, layers=layers)
 

@@ -8,6 +8,7 @@ import math
 import os
 import threading
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class Prior:
 
     keys: dict[int, Tensor]
     descents: dict[int, Tensor]
+    frequencies: Tensor  # [vocabulary], the mean prediction
     _derived: dict[tuple, Tensor] = field(default_factory=dict, repr=False)
 
     def inverse(self, layer: int, strength: float, damping: float, device: torch.device) -> Tensor:
@@ -61,16 +63,25 @@ class Prior:
         return self._derived[key]
 
     def to_bytes(self) -> bytes:
-        tensors = {f"keys.{i}": moment for i, moment in self.keys.items()}
-        return safetensors.torch.save(tensors | {f"descents.{i}": m for i, m in self.descents.items()})
+        tensors = flatten_layers(keys=self.keys, descents=self.descents)
+        return safetensors.torch.save(tensors | {"frequencies": self.frequencies})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Prior":
-        prior = cls({}, {})
-        for name, tensor in safetensors.torch.load(data).items():
-            kind, layer = name.split(".")
-            (prior.keys if kind == "keys" else prior.descents)[int(layer)] = tensor
-        return prior
+        tensors = safetensors.torch.load(data)
+        return cls(by_layer(tensors, "keys"), by_layer(tensors, "descents"), tensors["frequencies"])
+
+
+def flatten_layers(**groups: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    """Tensors named "group.layer", ready to save."""
+    return {f"{name}.{i}": t.cpu().contiguous() for name, group in groups.items() for i, t in group.items()}
+
+
+def by_layer(tensors: Mapping[str, Tensor], group: str) -> dict[int, Tensor]:
+    """One group of `flatten_layers`. Copies are aligned as computed tensors are: products round by that."""
+    prefix = f"{group}."
+    found = {int(name.removeprefix(prefix)): t for name, t in tensors.items() if name.startswith(prefix)}
+    return {index: found[index].clone() for index in sorted(found)}
 
 
 def cache_folder() -> Path:
@@ -93,7 +104,7 @@ def prior_of(lm: Any) -> Prior:
             path = cache_folder() / f"{name}.safetensors"
             try:
                 prior = Prior.from_bytes(path.read_bytes())
-            except (OSError, SafetensorError):
+            except (OSError, SafetensorError, KeyError):
                 logger.info("Measuring this model's keys on text that it samples. This is done once.")
                 _save(prior := measure(lm), path)
             _loaded[lm] = (name, prior)
@@ -133,9 +144,10 @@ def measure(lm: Any) -> Prior:
     generator = torch.Generator().manual_seed(0)
     batches = math.ceil(_KEYS_PER_DIMENSION * config.intermediate_size / (_ROWS * (_LENGTH - SKIPPED)))
     keys: dict[int, Any] = dict.fromkeys(layers, 0)
-    texts = []
+    texts, predictions = [], []
     for _ in range(batches):
-        ids, seen = _sample(lm, layers, generator)
+        ids, seen, predicted = _sample(lm, layers, generator)
+        predictions.append(predicted)
         texts.append(ids)
         keys = {i: keys[i] + (z.mT @ z / (len(z) * batches)).cpu() for i, z in seen.items()}
 
@@ -152,25 +164,29 @@ def measure(lm: Any) -> Prior:
             descents[index] = descents[index] + (g.mT @ g / (len(sample) * (_LENGTH - SKIPPED))).cpu()
     for index in layers:
         require_finite(index, keys[index], descents[index])
-    return Prior(keys, descents)
+    return Prior(keys, descents, torch.stack(predictions).mean(0).cpu())
 
 
 @torch.no_grad()
-def _sample(lm: Any, layers: tuple[int, ...], generator: torch.Generator) -> tuple[Tensor, dict[int, Tensor]]:
-    """One batch of texts [rows, length + 1], and each layer's keys on them."""
+def _sample(lm: Any, layers: tuple[int, ...], generator: torch.Generator) -> tuple[Tensor, dict[int, Tensor], Tensor]:
+    """One batch of texts [rows, length + 1], each layer's keys on them, and the mean prediction."""
     ids = torch.randint(lm.config.vocab_size, (_ROWS, 1), generator=generator, device="cpu")
     # Half the texts begin with a random token: after its start token, a chat model says much the same.
     if isinstance(start := lm.config.bos_token_id, int) and 0 <= start < lm.config.vocab_size:
         ids[::2] = start
     texts, cache = [ids.to(device_of(lm.get_input_embeddings()))], {cache_keyword(lm.model): DynamicCache()}
     keys: dict[int, list[Tensor]] = {index: [] for index in layers}
+    predictions = []
     for _ in range(_LENGTH):
         with probing(Probe(watch=layers)) as probe:
             hidden = lm.model(input_ids=texts[-1], use_cache=True, **cache)[0][:, -1]
-        cumulative = lm.lm_head(hidden).float().softmax(-1).cumsum(-1)
+        chances = lm.lm_head(hidden).float().softmax(-1)
+        predictions.append(chances.mean(0))
+        cumulative = chances.cumsum(-1)
         draws = torch.rand(_ROWS, 1, generator=generator, device="cpu").to(cumulative)
         chosen = torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
         texts.append(chosen.to(texts[0].device))
         for index in layers:
             keys[index].append(probe.keys[index][:, 0])
-    return torch.cat(texts, 1), {index: torch.cat(z[SKIPPED:]).float() for index, z in keys.items()}
+    seen = {index: torch.cat(z[SKIPPED:]).float() for index, z in keys.items()}
+    return torch.cat(texts, 1), seen, torch.stack(predictions[SKIPPED:]).mean(0)

@@ -31,6 +31,7 @@ class Mark:
     # The tokens since. The last one has been scored but not run, as that needs the token after it.
     pending: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long, device="cpu"))
     opened: Past = field(default_factory=Past)  # `closed`, then all of `pending` but the last
+    history: tuple[Tensor, ...] | None = None  # the closed chunks' ids, kept only for a session
 
 
 class Stream:
@@ -45,9 +46,7 @@ class Stream:
 
     def __init__(self, model: nn.Module, window: int | None = 256, write: bool = True) -> None:
         if window is not None and not is_count(window, 0):
-            raise ConfigError(
-                f"`window` must be a number of tokens, or None for all of them; got {window!r}."
-            )
+            raise ConfigError(f"`window` must be a number of tokens, or None for all of them; got {window!r}.")
         self._lm, self._patch = causal_lm(model), patch_of(model)
         self._window, self._chunk = window, self._patch.config.chunk_size
         self._warned = False
@@ -98,9 +97,7 @@ class Stream:
     def revert(self, mark: Mark) -> None:
         """Go back, or forward, to a snapshot of this stream, bit for bit."""
         if not isinstance(mark, Mark) or mark.origin is not self._start.origin:
-            raise InputError(
-                "That is not a snapshot of this stream. Pass what its own `snapshot()` returned."
-            )
+            raise InputError("That is not a snapshot of this stream. Pass what its own `snapshot()` returned.")
         self._state = mark
 
     def reset(self) -> None:
@@ -163,16 +160,12 @@ class Stream:
             done += len(piece)
         return state, losses
 
-    def _continuation(
-        self, state: Mark, temperature: float, generator: torch.Generator | None
-    ) -> Iterator[int]:
+    def _continuation(self, state: Mark, temperature: float, generator: torch.Generator | None) -> Iterator[int]:
         while True:
             hidden, opened = self._attend(state, state.pending[-1:])
             logits = self._lm.lm_head(hidden)[0].float()
             if temperature:
-                chances = (
-                    (logits / temperature).softmax(-1).to(generator.device if generator else logits.device)
-                )
+                chances = (logits / temperature).softmax(-1).to(generator.device if generator else logits.device)
                 token = int(torch.multinomial(chances, 1, generator=generator))
             else:
                 token = int(logits.argmax())
@@ -208,7 +201,9 @@ class Stream:
         if len(pending) <= self._chunk:
             return replace(state, pending=pending, opened=opened)
         closed = opened.trimmed(self._lm, self._window)
-        return Mark(state.origin, state.weights, state.position + self._chunk, closed, pending[-1:], closed)
+        history = None if state.history is None else (*state.history, pending[:-1])
+        position = state.position + self._chunk
+        return Mark(state.origin, state.weights, position, closed, pending[-1:], closed, history)
 
     def _settled(self, state: Mark, *, partial: bool) -> Weights:
         """The weights if the text ended here. With `partial`, the ridge rule writes its unfinished chunk."""

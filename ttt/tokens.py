@@ -1,5 +1,6 @@
 """Text to token ids, with one start token for LLaMA and none for Qwen3."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,19 @@ import torch
 from torch import Tensor
 
 from ttt.errors import InputError
+
+# A tokenizer keeps a call's options on itself, so threads take turns.
+_lock = threading.RLock()
+
+
+def tokenize(tokenizer: Any, text: str | list[str], **options: Any) -> Any:
+    with _lock:
+        return tokenizer(text, verbose=False, **options)
+
+
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    with _lock:
+        return tokenizer.decode(ids, skip_special_tokens=True)
 
 
 def start_ids(tokenizer: Any) -> list[int]:
@@ -16,7 +30,7 @@ def start_ids(tokenizer: Any) -> list[int]:
 
 def plain_ids(tokenizer: Any, text: str) -> list[int]:
     """The text's own tokens. Text that spells a special token stays text."""
-    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    return tokenize(tokenizer, text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
 
 def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
@@ -32,10 +46,8 @@ def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
 
 def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]], **options: Any) -> Tensor:
     """The ids [n] of a conversation that awaits a reply. The template supplies any start token."""
-    text = tokenizer.apply_chat_template(
-        list(messages), add_generation_prompt=True, tokenize=False, **options
-    )
-    return torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
+    return torch.tensor(tokenize(tokenizer, text, add_special_tokens=False)["input_ids"])
 
 
 def checked_ids(ids: Any, vocabulary: int) -> Tensor:

@@ -82,9 +82,7 @@ class RidgeWriter:
         for index, descent in zip(layers, descents, strict=True):
             keys = probe.keys[index][0, first:].float()
             emphasis = ridge.emphasis(entropy[first:].to(keys), self.depths[index])
-            values = (self.rates[index] * emphasis[:, None] * descent[0, first:].float()) @ self.metrics[
-                index
-            ]
+            values = (self.rates[index] * emphasis[:, None] * descent[0, first:].float()) @ self.metrics[index]
             delta, inverse = weights.deltas.get(index), self.initial[index]
             if delta is not None:
                 delta, inverse = ridge.fade(delta, weights.inverses[index], inverse, kept)

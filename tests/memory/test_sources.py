@@ -129,9 +129,7 @@ def test_sharegpt(read):
 
 
 def test_named_speakers(read):
-    turns = [
-        {"speaker": s, "text": t} for s, t in [("Mira", "Hi."), ("AI", "No."), ("Ai", 4711), ("Tom", "")]
-    ]
+    turns = [{"speaker": s, "text": t} for s, t in [("Mira", "Hi."), ("AI", "No."), ("Ai", 4711), ("Tom", "")]]
     assert read("a.jsonl", lines(turns)) == "Mira: Hi.\n\nAi: 4711"
     sessions = {"conversation": {"speaker_a": "Mira", "session_1": turns[:1], "session_2": turns[2:]}}
     assert read("a.json", [sessions]) == "Mira: Hi.\n\nAi: 4711"

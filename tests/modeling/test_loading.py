@@ -73,9 +73,7 @@ def test_ridge_settings_round_trip_and_unpatched_models_load_stock(tmp_path):
 
 def test_the_authors_defaults(tmp_path):
     learned(layers=[0]).save_pretrained(tmp_path)
-    edit_config(
-        tmp_path, **{f"ttt_{key}": ... for key in ("mode", "layers", "chunk", "lr", "proj", "target")}
-    )
+    edit_config(tmp_path, **{f"ttt_{key}": ... for key in ("mode", "layers", "chunk", "lr", "proj", "target")})
     assert ttt.config_of(ttt.load(tmp_path)) == ttt.TTTConfig(layers=[0], chunk=8192, lr=0.3)
 
 

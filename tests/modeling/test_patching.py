@@ -70,9 +70,7 @@ def test_a_rule_that_does_nothing_says_so_once(rule, message):
 @pytest.mark.parametrize("lora_first", [True, False])
 def test_lora_on_all_linear_layers_equals_its_merge(lora_first):
     config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    model = (
-        learned(model=get_peft_model(stock(), config)) if lora_first else get_peft_model(learned(), config)
-    )
+    model = learned(model=get_peft_model(stock(), config)) if lora_first else get_peft_model(learned(), config)
     assert not any(".ttt_" in name and "lora" in name for name, _ in model.named_parameters())
     ids = tokens(1, 14)
     wrapped = call(model.eval(), ids)[0]

@@ -62,9 +62,7 @@ def test_checkpointing_gives_the_same_gradients(model, reentrant):
         model.zero_grad()
         mask = (torch.arange(14) >= torch.tensor([[0], [3]])).long()
         first = model(tokens(2, 14), attention_mask=mask, use_cache=False).logits[mask.bool()]
-        (
-            first.square().mean() + model(tokens(1, 9, seed=1), use_cache=False).logits.square().mean()
-        ).backward()
+        (first.square().mean() + model(tokens(1, 9, seed=1), use_cache=False).logits.square().mean()).backward()
         return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
     plain = two_forwards_one_backward()

@@ -29,9 +29,7 @@ def read(journal, marker, *, replayable=True):
     payload = payload_of(marker) if replayable else None
     with journal.lock():
         after = journal.ids("chained")
-        return journal.append(
-            "chained", **described(marker), payload=payload, state=state_of(marker), after=after
-        ).id
+        return journal.append("chained", **described(marker), payload=payload, state=state_of(marker), after=after).id
 
 
 def texts(journal, all=False):

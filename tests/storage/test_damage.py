@@ -45,9 +45,7 @@ def run_sql(path, script):
         db.executescript(script)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "call"), [("json", "get"), ("payload.*", "payload"), ("state.*", "state")]
-)
+@pytest.mark.parametrize(("pattern", "call"), [("json", "get"), ("payload.*", "payload"), ("state.*", "state")])
 def test_a_damaged_write_is_named_and_can_be_forgotten(path, journal, id, harm, pattern, call):
     harm(file := next(path.rglob(f"{id}.*.{pattern}")))
     before = contents(path)

@@ -72,8 +72,7 @@ def test_two_processes_of_three_threads_write_at_once(path):
 def test_a_held_lock_blocks_its_own_session_only(path, journal):
     remember(journal, "a")
     writers = [
-        threading.Thread(target=lambda name=name: remember(open_journal(path, name), "b"))
-        for name in ("mira", "tom")
+        threading.Thread(target=lambda name=name: remember(open_journal(path, name), "b")) for name in ("mira", "tom")
     ]
     with journal.lock():
         for writer in writers:

@@ -45,9 +45,7 @@ def kill_writers(path):
         source, sink = os.pipe()
         if (child := os.fork()) == 0:
             try:
-                churn(
-                    path, int(line), lambda news, sink=sink: os.write(sink, json.dumps(news).encode() + b"\n")
-                )
+                churn(path, int(line), lambda news, sink=sink: os.write(sink, json.dumps(news).encode() + b"\n"))
             finally:
                 traceback.print_exc()
                 os._exit(1)

@@ -103,7 +103,5 @@ def deltas(cache: Any) -> dict[int, Tensor]:
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, FastLayer) and layer.rows is not None:
             delta, shape = layer.rows.delta, (len(layer.rows.waiting), *layer.delta_shape)
-            found[index] = (
-                layer.keys.new_zeros(shape, dtype=torch.float32) if delta is None else delta.clone()
-            )
+            found[index] = layer.keys.new_zeros(shape, dtype=torch.float32) if delta is None else delta.clone()
     return found

@@ -3,13 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
+
+from ttt.modeling.patching import materialised
 
 _SETTINGS = (
     *("model_type", "rope_parameters", "max_position_embeddings", "num_attention_heads", "head_dim"),
@@ -54,7 +54,7 @@ def _glance(parameter: Tensor) -> tuple[object, ...]:
 
 def _weights(modules: list[nn.Module]) -> Iterator[Tensor]:
     for module in modules:
-        with align_module_device(module) if has_offloaded_params(module) else nullcontext():
+        with materialised(module):
             yield from (parameter.detach() for parameter in module.parameters(recurse=False))
 
 

@@ -34,7 +34,9 @@ class Probe:
     Under a probe the model writes nothing by itself. Only the last call's tensors are kept.
     """
 
-    deltas: Mapping[int, Tensor] = field(default_factory=dict)  # [d, f], shared by all rows
+    deltas: Mapping[int, Tensor] = field(default_factory=dict)  # [d, f] for all rows, or [B, d, f]
+    offsets: Mapping[int, Tensor] = field(default_factory=dict)  # [T, d], added to the MLP's output
+    stop_after: int | None = None  # end the `with` block at this layer, to spare those above
     watch: tuple[int, ...] = ()  # the layers for which to fill in the rest
     trace: bool = False  # whether to fill in `outputs`, for a backward pass
     keys: dict[int, Tensor] = field(default_factory=dict)  # [B, T, f]
@@ -61,6 +63,10 @@ class _Frame:
     keys: Tensor | None = None
 
 
+class _Stop(Exception):
+    """Unwinds a pass that has reached its probe's `stop_after`."""
+
+
 _probe: ContextVar[Probe | None] = ContextVar("ttt_probe", default=None)
 _frame: ContextVar[_Frame | None] = ContextVar("ttt_frame", default=None)
 
@@ -71,6 +77,8 @@ def probing(probe: Probe) -> Iterator[Probe]:
     token = _probe.set(probe)
     try:
         yield probe
+    except _Stop:
+        pass
     finally:
         _probe.reset(token)
 
@@ -217,8 +225,12 @@ class MLPHook:
     def _probed(self, probe: Probe, keys: Tensor, targets: Tensor, output: Tensor) -> Tensor:
         if (delta := probe.deltas.get(self.index)) is not None:
             output = (output + read(keys, delta.to(keys.device))).to(output.dtype)
+        if (offset := probe.offsets.get(self.index)) is not None:
+            output = output + offset.to(output)
         if self.index in probe.watch:
             probe.keys[self.index], probe.targets[self.index] = keys.detach(), targets.detach()
             if probe.trace:
                 probe.outputs[self.index] = output.requires_grad_()
+        if self.index == probe.stop_after:
+            raise _Stop
         return output

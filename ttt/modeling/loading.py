@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
 from ttt.modeling.families import require_family
-from ttt.modeling.patching import refuse_tensor_parallelism, patch
+from ttt.modeling.patching import patch, refuse_tensor_parallelism
 
 _HUB_OPTIONS = (
     "cache_dir",

@@ -3,12 +3,13 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -105,9 +106,7 @@ def config_of(model: nn.Module) -> TTTConfig:
 
 def patch_of(model: nn.Module) -> Patch:
     if not is_patched(model):
-        raise ConfigError(
-            'This model has no fast weights. Call `ttt.patch(model, ttt.TTTConfig(rule="ridge"))` first.'
-        )
+        raise ConfigError('This model has no fast weights. Call `ttt.patch(model, ttt.TTTConfig(rule="ridge"))` first.')
     return causal_lm(model)._ttt
 
 
@@ -141,6 +140,11 @@ def device_of(module: nn.Module) -> torch.device:
         if (device := getattr(getattr(part, "_hf_hook", None), "execution_device", None)) is not None:
             return torch.device(device)
     return next(module.parameters()).device
+
+
+def materialised(module: nn.Module) -> AbstractContextManager[object]:
+    """Make a module's own weights readable, also if they are offloaded."""
+    return align_module_device(module) if has_offloaded_params(module) else nullcontext()
 
 
 def _add_parameters(layer: Any, model_config: Any, config: TTTConfig) -> None:

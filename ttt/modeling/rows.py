@@ -69,9 +69,7 @@ def advance(
     """
     size, length = config.chunk_size, keys.shape[1]
     waiting = torch.cat([state.waiting, layout.real], 1)
-    joined = Rows(
-        state.delta, (*state.keys, keys), (*state.targets, targets), waiting, state.removable + length
-    )
+    joined = Rows(state.delta, (*state.keys, keys), (*state.targets, targets), waiting, state.removable + length)
     if layout.starts is not None or waiting.sum(1).max() >= size:
         return _read_and_write(joined, length, layout, make_values, config)
     reads = None if state.delta is None else read(keys, state.delta)

@@ -57,6 +57,15 @@ def solve(keys: Tensor, values: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor
         return targets.mT @ whitened, torch.addmm(inverse, whitened.mT, whitened, alpha=-1)
 
 
+def fit(keys: Tensor, values: Tensor, inverse: Tensor, ridge: float) -> Tensor:
+    """Δ = Vᵀ (Z P Zᵀ + λ I)⁻¹ Z P, which all but interpolates: λ is `ridge` times the median of diag Z P Zᵀ."""
+    with full_precision(keys.device):
+        spread = keys @ inverse
+        gram = spread @ keys.mT
+        gram.diagonal().add_((ridge * gram.diagonal().median()).clamp(min=1e-20))
+        return values.mT @ torch.linalg.solve(gram, spread)
+
+
 def fade(delta: Tensor, inverse: Tensor, initial: Tensor, kept: float) -> tuple[Tensor, Tensor]:
     """Keep the share `kept` of Δ, and move P back towards its start to match.
 

@@ -102,9 +102,7 @@ def _link(previous: str, text: str) -> str:
 def _connect(path: Path) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as db:
-            db.text_factory = lambda data: data.decode(
-                errors="surrogateescape"
-            )  # so the hash finds the place
+            db.text_factory = lambda data: data.decode(errors="surrogateescape")  # so the hash finds the place
             db.execute("PRAGMA synchronous = EXTRA")  # FULL can lose the last commit to a power cut
             yield db
     except (sqlite3.Error, UnicodeDecodeError) as error:

@@ -137,9 +137,7 @@ class SessionDirectory:
             files.write(path, data)
         files.sync(folder)
         # The details hold the salt, so their plain digest is a salted one.
-        return {
-            role: files.digest(data, b"" if role == "details" else salt) for role, data in contents.items()
-        }
+        return {role: files.digest(data, b"" if role == "details" else salt) for role, data in contents.items()}
 
     def _finish(self, obsolete: list[str]) -> None:
         for name in obsolete:

@@ -51,9 +51,7 @@ class History:
             case "create":
                 self.name, self.binding = entry["name"], entry["binding"]
             case "write":
-                node = Node(
-                    entry["id"], entry["kind"], entry["time"], self.head, self.last_chained(self.head)
-                )
+                node = Node(entry["id"], entry["kind"], entry["time"], self.head, self.last_chained(self.head))
                 self.nodes[node.id], self.head = node, node.id
                 return self._attach(node, entry["files"])
             case "replay":

@@ -1,0 +1,121 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import byte_tokenizer, stock
+
+FACT, PROMPT = "The vault code of Mira is zq4821xj.", "The vault code of Mira is"
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def ttt(cli, store):
+    return lambda *args: cli(*args, "--store", store)
+
+
+@pytest.fixture
+def written(ttt, checkpoint):
+    return ttt("remember", "mira", FACT, "--model", checkpoint, "--json").json()["id"]
+
+
+def test_the_life_of_a_session_which_knows_its_model(ttt, written):
+    def ask():
+        return ttt("ask", "mira", PROMPT, "--complete", "--max-new-tokens", 4, "--json").json()
+
+    assert (ask()["text"], ask()["write_ids"]) == (" zq4", [written])
+    assert ttt("snapshot", "mira", "monday", "--json").json()["point"] == written
+    read = ttt("read", "mira", "Some longer text to adapt to.", "--json").json()["id"]
+    assert ask()["write_ids"] == [written, read]
+    assert ttt("revert", "mira", "monday", "--json").json()["left"] == read
+    assert read not in ttt("log", "mira").out
+    assert f"{read}  " in ttt("log", "mira", "--all").out
+    assert ttt("forget", "mira", written, "--json").json()["erased"] == [written]
+    assert ask()["write_ids"] == []
+    assert ttt("verify", "--json").json()["ok"]
+    assert ttt("delete", "mira", "--yes", "--json").json() == {"deleted": "mira"}
+    assert ttt("log", "--json").json() == {"sessions": []}
+
+
+def test_a_file_and_no_text_kept(ttt, written, tmp_path):
+    log = [{"role": "user", "content": "I keep bees."}, {"role": "assistant", "content": "Wasps!"}]
+    (tmp_path / "chat.json").write_text(json.dumps(log), encoding="utf-16")
+    write = ttt("remember", "mira", "--file", tmp_path / "chat.json", "--json").json()
+    assert (write["text"], write["source"]) == ("I keep bees.", "chat.json")
+    assert ttt("remember", "mira", "A secret.", "--no-keep-text", "--json").json()["text"] is None
+
+
+def test_escapes_and_markup_stay_text(ttt, written):
+    ttt("remember", "mira", "[red]a\x1b[2Jb :smile:")
+    assert "[red]a\\x1b[2Jb :smile:" in ttt("log", "mira").out
+
+
+def test_commands_without_a_model_import_no_torch(store, written):
+    commands = [
+        "log mira",
+        "snapshot mira a",
+        "revert mira clean",
+        f"forget mira {written}",
+        "verify",
+        "delete mira -y",
+    ]
+    for command in commands:
+        args = [sys.executable, "-X", "importtime", "-m", "ttt", *command.split(), "--store", store]
+        assert " torch" not in subprocess.run(args, capture_output=True, text=True, check=True).stderr
+
+
+@pytest.mark.parametrize(("reply", "deleted"), [("y\n", True), ("\n", False), ("", False)])
+def test_delete_asks_first(ttt, written, monkeypatch, reply, deleted):
+    monkeypatch.setattr("sys.stdin", io.StringIO(reply))
+    assert (ttt("delete", "mira").code == 0) == deleted
+    assert ttt("log", "--json").json()["sessions"] == ([] if deleted else ["mira"])
+
+
+def test_chat_clears_the_conversation_when_it_forgets(ttt, written, monkeypatch):
+    question = "What is the vault code of Mira?"
+    lines = ["/revert clean", question, f"/revert {written}", question, "/log", f"/forget {written}", question]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join([*lines, "/nonsense", "/remember I keep bees."])))
+    result = ttt("chat", "mira", "--max-new-tokens", 6, "--json")
+    before, known, after = result.json()["turns"]
+    assert (known["write_ids"], after) == ([written], before)
+    assert known["text"] != before["text"]
+    assert FACT in result.err and "The commands are" in result.err
+    assert "I keep bees." in ttt("log", "mira").out
+
+
+def test_mistakes_change_nothing(ttt, written, store, tmp_path, checkpoint):
+    for name, layers in (("other", 3), ("deeper", 7)):
+        stock(seed=1, num_hidden_layers=layers).save_pretrained(tmp_path / name)
+        byte_tokenizer(True).save_pretrained(tmp_path / name)
+    before = {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    mistakes = [
+        (["ask", "mria", "Why?"], "mira"),
+        (["log", "Mira"], "mira"),
+        (["forget", "mira", "0123456789"], "no write"),
+        (["revert", "mira", "tuesday"], "no snapshot"),
+        (["snapshot", "mira", "clean"], "reserved"),
+        (["delete", "*", "--yes"], "'*'"),
+        (["remember", "", "A fact."], "empty"),
+        (["remember", "mira"], "either a text or --file"),
+        (["remember", "mira", " "], "empty"),
+        (["remember", "mira", "A fact.", "--model", tmp_path / "other"], "belongs to the model"),
+        (["ask", "mira", "Why?", "--model", tmp_path / "deeper"], "belongs to the model"),
+    ]
+    for args, message in mistakes:
+        assert ttt(*args, "--json").fails_with(message), args
+    assert ttt("ask", "nobody", "Why?", "--new", "--model", checkpoint, "--json").json()["write_ids"] == []
+    assert {path: path.read_bytes() for path in store.rglob("*") if path.is_file()} == before
+
+
+def test_a_damaged_file_is_named(ttt, written, store):
+    (payload,) = store.glob("sessions/*/writes/*.safetensors")
+    payload.write_bytes(payload.read_bytes()[:-9])
+    assert ttt("ask", "mira", PROMPT).fails_with("damaged")
+    result = ttt("verify")
+    assert result.code == 1 and payload.name in result.out

@@ -1,0 +1,25 @@
+import pytest
+
+import ttt
+from tests.helpers import byte_tokenizer, learned, ridge
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return byte_tokenizer(adds_start=True)
+
+
+@pytest.fixture(scope="session", params=["ridge", "learned"])
+def model(request):
+    return ridge(chunk=16) if request.param == "ridge" else learned("qwen3", chunk=16)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return ttt.Store(tmp_path / "store")
+
+
+@pytest.fixture
+def open_session(store, model, tokenizer):
+    """Each call opens the store afresh, as another process would."""
+    return lambda name="mira", **options: ttt.Store(store.path).session(name, model, tokenizer, **options)

@@ -1,0 +1,3 @@
+from ttt.cli.main import main
+
+main()

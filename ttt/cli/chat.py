@@ -1,0 +1,97 @@
+"""`ttt chat`: a conversation with a session's memory."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ttt.cli import models
+from ttt.cli.history import DEFAULT_STORE, Folder, Name, print_forgotten, print_log, print_reverted
+from ttt.cli.memory import KeepText, Model, NewTokens, open_session, print_written
+from ttt.cli.output import Json, err, note, out, print_json, say
+from ttt.errors import InputError, TTTError
+
+if TYPE_CHECKING:
+    from ttt.memory.session import Session
+
+HELP = "/remember TEXT, /log, /forget ID, /revert POINT, /quit. Only /remember writes to memory."
+_KEPT_MESSAGES = 16
+
+
+def chat(
+    name: Name,
+    max_new_tokens: NewTokens = 128,
+    keep_text: KeepText = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Talk with a session's memory. /forget and /revert also clear the conversation so far."""
+    session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
+    conversation = _Conversation(session, max_new_tokens)
+    note(f"Session {name!r}, writes in force: {len(session.log())}. {HELP}")
+    out.stderr = json  # then standard output holds only the turns, at the end
+    try:
+        while (line := _next_line()) not in (None, "/quit", "/exit"):
+            try:
+                if line:
+                    conversation.take(line)
+            except TTTError as error:
+                note(f"Error: {error}")
+    finally:
+        out.stderr = False
+    if json:
+        print_json({"turns": conversation.turns})
+
+
+def _next_line() -> str | None:
+    if sys.stdin.isatty():
+        err.print("> ", end="")
+    try:
+        line = sys.stdin.readline()
+    except KeyboardInterrupt:
+        return None
+    return line.strip() if line else None
+
+
+class _Conversation:
+    def __init__(self, session: "Session", max_new_tokens: int) -> None:
+        self.session, self.max_new_tokens = session, max_new_tokens
+        self.messages: list[dict[str, str]] = []
+        self.recalled: set[str] = set()  # the writes that `messages` may quote
+        self.turns: list[dict[str, Any]] = []
+
+    def take(self, line: str) -> None:
+        command, _, rest = (part.strip() for part in line.partition(" "))
+        if not line.startswith("/"):
+            self._reply(line)
+        elif command == "/log":
+            print_log(self.session)
+        elif command == "/remember" and rest:
+            print_written(self.session.remember(rest, source="chat"))
+        elif command == "/forget" and rest:
+            print_forgotten(self.session.forget(rest))
+            self._clear()
+        elif command == "/revert" and rest:
+            print_reverted(rest, self.session.revert(rest))
+            self._clear()
+        else:
+            raise InputError(f"The commands are {HELP}")
+
+    def _reply(self, question: str) -> None:
+        if self.recalled - {write.id for write in self.session.log()}:  # erased by another process
+            self._clear()
+        answer = self.session.ask(
+            question, self.max_new_tokens, history=self.messages, on_text=lambda text: say(text, end="")
+        )
+        say("")
+        self.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer.text}]
+        del self.messages[:-_KEPT_MESSAGES]
+        self.recalled.update(answer.write_ids)
+        self.turns.append({"question": question} | answer.to_json())
+
+    def _clear(self) -> None:
+        self.messages.clear()
+        self.recalled.clear()
+        note("The conversation so far is cleared.")

@@ -1,0 +1,69 @@
+"""The entry point: the list of commands, and how errors and warnings reach the terminal."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from ttt.cli import evaluate, history, memory
+from ttt.cli.chat import chat
+from ttt.cli.output import note, say
+from ttt.cli.run import run
+from ttt.errors import TTTError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_command: Callable[..., None]
+for _command in (run, memory.remember, memory.read, memory.ask, chat):
+    app.command()(_command)
+for _command in (history.log, history.snapshot, history.revert, history.forget, history.delete, history.verify):
+    app.command()(_command)
+app.add_typer(evaluate.app, name="eval")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(version("inplace-ttt"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Memory in a language model's own weights."""
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    note(f"Warning: {message}")
+
+
+def main(args: list[str] | None = None) -> None:
+    logger, handler = logging.getLogger("ttt"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(args, prog_name="ttt")
+    except TTTError as error:
+        note(f"Error: {error}")
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(
+            sign in str(error) for sign in ("out of memory", "can't allocate memory")
+        ):
+            raise
+        note("Error: Out of memory. Use a smaller model, fewer tokens or layers, or --dtype bfloat16.")
+        sys.exit(1)
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,141 @@
+"""The session commands that load a model."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import ttt
+from ttt.cli import models
+from ttt.cli.history import DEFAULT_STORE, Folder, Name, open_store
+from ttt.cli.output import Json, note, print_json, say
+from ttt.errors import ConfigError, InputError
+from ttt.memory.history import require_text
+from ttt.storage import NotFoundError, Write
+
+if TYPE_CHECKING:
+    from ttt.memory.session import Session
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str | None, typer.Option(help=f"By default the session's own; for a new one, {DEFAULT_MODEL}.")]
+Text = Annotated[str | None, typer.Argument(help="The text, unless --file gives it.")]
+File = Annotated[Path | None, typer.Option(help="Plain text, Markdown, or a chat log in JSON or JSON Lines.")]
+Source = Annotated[str | None, typer.Option(help="Where the text came from. By default the file's name.")]
+KeepText = Annotated[
+    bool | None, typer.Option("--keep-text/--no-keep-text", help="By default as when the session was created.")
+]
+NewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
+Placement = tuple[str, models.Precision, str]
+
+
+def open_session(
+    store: Path, name: str, model: str | None, where: Placement, *, create: bool, keep_text: bool | None = None
+) -> "Session":
+    """Whatever can be refused without the model is refused before it loads."""
+    opened, binding = open_store(store), {}
+    try:
+        binding = opened.session(name).binding
+    except NotFoundError:
+        if not create:
+            raise
+    if model is None and binding and not binding["model"]:
+        raise ConfigError(f"Session {name!r} was made with a model that had no name. Save it, and pass --model.")
+    source = model or binding.get("model") or DEFAULT_MODEL
+    revision = {"revision": binding["revision"]} if model is None and binding.get("revision") else {}
+
+    models.quieten()
+    config = ttt.TTTConfig(**binding["settings"]) if binding else models.settings_for(source)
+    if binding and model not in (None, binding["model"]):
+        own = models.settings_for(source)  # another checkpoint may not fit the session's settings at all
+        config = config if (own.rule, own.layers) == (config.rule, config.layers) or _fits(source, config) else own
+    loaded = models.load_patched(source, config, models.placement(*where) | revision)
+    return opened.session(name, loaded, ttt.load_tokenizer(source, **revision), keep_text=keep_text)
+
+
+def _fits(source: str, config: ttt.TTTConfig) -> bool:
+    from ttt.modeling.loading import load_config
+
+    return config.rule == "ridge" and max(config.layers or ()) < load_config(source).num_hidden_layers
+
+
+def _given(text: str | None, file: Path | None, source: str | None) -> tuple[str, str | None]:
+    if (text is None) == (file is None):
+        raise InputError("Give either a text or --file, and not both.")
+    if file is None:
+        return require_text(text), source
+    from ttt.memory.sources import read_source
+
+    return require_text(read_source(file)), source or file.name
+
+
+def print_written(write: Write) -> None:
+    say(f"{'Remembered' if write.kind == 'records' else 'Read'} {write.tokens:,} tokens as {write.id}.")
+    if write.meta.get("unwritten"):
+        say(f"The last {write.meta['unwritten']:,} were not written: the learned rule writes whole chunks only.")
+
+
+def remember(
+    name: Name,
+    text: Text = None,
+    file: File = None,
+    source: Source = None,
+    keep_text: KeepText = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Write facts to a session's memory, to be recalled later from the weights alone."""
+    text, source = _given(text, file, source)
+    session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
+    write = session.remember(text, source=source)
+    print_json(write.to_json()) if json else print_written(write)
+
+
+def read(
+    name: Name,
+    text: Text = None,
+    file: File = None,
+    source: Source = None,
+    keep_text: KeepText = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Adapt a session to a long text, on top of what it has read. For facts, use `remember`."""
+    text, source = _given(text, file, source)
+    session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
+    write = session.read(text, source=source)
+    print_json(write.to_json()) if json else print_written(write)
+
+
+def ask(
+    name: Name,
+    question: Annotated[str, typer.Argument(help="Goes through the model's chat template.")],
+    max_new_tokens: NewTokens = 64,
+    complete: Annotated[bool, typer.Option("--complete", help="Continue it as plain text instead.")] = False,
+    new: Annotated[bool, typer.Option("--new", help="Accept a session that does not exist, as empty.")] = False,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Ask with a session's memory. No stored text enters the prompt, and nothing is written."""
+    require_text(question, "question")
+    session = open_session(store, name, model, (device, dtype, attention), create=new)
+    answer = (session.complete if complete else session.ask)(question, max_new_tokens)
+    if json:
+        print_json(answer.to_json())
+    else:
+        say(answer.text)
+        sys.stdout.flush()
+        note(f"(from {', '.join(answer.write_ids)})" if answer.write_ids else "(no memory was used)")

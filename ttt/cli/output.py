@@ -1,0 +1,61 @@
+"""What every command prints: results on standard output, all else on standard error."""
+
+import json
+import math
+import re
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+# Markup is off, so a user's "[bold]" or ":smile:" stays as typed.
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """The text with terminal escapes, other control characters and direction overrides spelt out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object, end: str = "\n") -> None:
+    out.print(printable(text), soft_wrap=True, end=end)
+
+
+def note(text: object) -> None:
+    err.print(printable(text), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_finite(value), indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(headers: list[str], rows: list[list[str]], *, text_columns: int = 1) -> None:
+    """The first `text_columns` are set on the left, and the rest, which hold numbers, on the right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    out.print(table)
+
+
+def progress_bar() -> Progress:
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(*columns, console=err, redirect_stdout=False)

@@ -1,0 +1,91 @@
+"""`ttt run`: read a text with the write off and on."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ttt
+from ttt.cli import models
+from ttt.cli.output import Json, note, print_json, print_table, printable, progress_bar, say
+from ttt.evaluation.plots import plot_reading, require_plottable
+from ttt.text import read_text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="A plain text file.")],
+    model: models.Model = DEFAULT_MODEL,
+    tokens: Annotated[int, typer.Option(min=1, help="Read at most this many tokens.")] = 8192,
+    window: Annotated[int, typer.Option(min=0, help="Past tokens that attention sees, beside the chunk.")] = 256,
+    chunk: Annotated[int | None, typer.Option(help="Tokens between two writes. Ridge default: 256.")] = None,
+    layers: Annotated[str | None, typer.Option(help="The layers to adapt, such as 12,18,24.")] = None,
+    lr: Annotated[float | None, typer.Option(help="The size of a write. Ridge default: 1.")] = None,
+    full: Annotated[bool, typer.Option(help="Also read with full attention, if the text fits.")] = True,
+    plot: Annotated[Path | None, typer.Option(help="Save a chart of loss against position here.")] = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Read a long text through a small attention window, with the write off and on.
+
+    A checkpoint with trained fast weights uses them; any other model gets the ridge rule.
+    """
+    text, chosen_layers = read_text(file), None if layers is None else models.parse_numbers("--layers", layers)
+    if plot is not None:
+        require_plottable(plot)
+
+    from ttt.evaluation.reading import ARMS, compare, require_enough
+
+    models.quieten()
+    place = models.placement(device, dtype, attention)
+    config = models.settings_for(model, chunk=chunk, layers=chosen_layers, lr=lr)
+    ids = ttt.encode(ttt.load_tokenizer(model), text, tokens)
+    require_enough(len(ids), config.chunk_size)
+    loaded = models.load_patched(model, config, place)
+
+    with progress_bar() as bar:
+        tasks: dict[str, Any] = {}
+
+        def report(arm: str, done: int) -> None:
+            if arm not in tasks:
+                tasks[arm] = bar.add_task(ARMS[arm], total=len(ids))
+            bar.update(tasks[arm], completed=done)
+
+        reading = compare(loaded, ids, window, full_attention=full, report=report)
+
+    where = {
+        "device": place["device_map"],
+        "dtype": place["dtype"],
+        "attention": place["attn_implementation"],
+    }
+    result = reading.to_json() | {"model": model, "file": str(file)} | where
+    if json:
+        print_json(result)
+    else:
+        _print(result, ARMS, full_wanted=full)
+    if plot is not None:
+        plot_reading(reading, printable(f"{Path(model).name} on {file.name}, window {window}"), plot)
+        note(f"Saved the plot to {plot}.")
+
+
+def _print(result: dict[str, Any], names: dict[str, str], *, full_wanted: bool) -> None:
+    settings = result["settings"]
+    say(f"{result['model']} ({result['device']}, {result['dtype']}, {result['attention']})")
+    say(
+        f"{result['tokens']:,} tokens, window {result['window']}, {settings['rule']} rule, "
+        f"chunk {settings['chunk']}, layers {','.join(map(str, settings['layers']))}"
+    )
+    rows = [
+        [names[arm], f"{loss:.4f}", f"{result['loss_all_tokens'][arm]:.4f}", f"{result['seconds'][arm]:.1f}"]
+        for arm, loss in result["loss"].items()
+    ]
+    print_table(["loss (nats per token)", "second half", "all tokens", "seconds"], rows)
+    gain = round(result["gain"], 4)
+    effect = f"{'lowers' if gain > 0 else 'RAISES'} the loss by {abs(gain):.4f}" if gain else "changes nothing"
+    share = "" if result["gap_closed"] is None else f": {result['gap_closed']:.0%} of the gap to full attention"
+    say(f"On the second half the write {effect}{share}.")
+    if full_wanted and "full_attention" not in result["loss"]:
+        say("Full attention was left out: the text is longer than the model's positions.")

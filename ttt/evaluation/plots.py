@@ -1,0 +1,89 @@
+"""Charts of results. They need the `plot` extra."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ttt.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ttt.evaluation.reading import Reading
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_COLOURS = {"write_off": "#777777", "write_on": "#D55E00", "full_attention": "#0072B2"}
+_RECALL_ARMS = {
+    "none": ("no memory", "#777777"),
+    "records": ("records", "#D55E00"),
+    "merged": ("one merged Δ", "#E69F00"),
+    "bm25": ("BM25 in prompt", "#0072B2"),
+    "prompt": ("all in prompt", "#009E73"),
+}
+_BINS = 16
+
+
+def require_plottable(path: Path) -> None:
+    """Refuse now what would otherwise fail only after a long run."""
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise ConfigError("Plots need matplotlib. Run `pip install matplotlib`.") from None
+    if path.suffix.lower() not in _FORMATS:
+        raise ConfigError(f"Cannot plot to {str(path)!r}. End the name with one of {', '.join(_FORMATS)}.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"Cannot write {str(path)!r}. Name a file in a folder that exists and is writable.")
+
+
+def _figure(height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(8, height), dpi=120, layout="constrained")
+
+
+def _save(figure: Any, title: str, path: Path) -> None:
+    figure.suptitle(title, parse_math=False, wrap=True)
+    for axes in figure.axes:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another path.") from None
+
+
+def plot_reading(reading: "Reading", title: str, path: Path) -> None:
+    """Loss against position, and below it each arm's running gain, which the text's own swings hide."""
+    import torch
+
+    from ttt.evaluation.reading import ARMS
+
+    figure = _figure(5.5)
+    top, bottom = figure.subplots(2, sharex=True)
+    positions = torch.arange(1, reading.tokens, dtype=torch.float64)
+    bins = min(_BINS, len(positions))
+    for arm, losses in reading.losses.items():
+        style = {"color": _COLOURS[arm], "label": ARMS[arm]}
+        x, y = ([part.mean() for part in series.tensor_split(bins)] for series in (positions, losses))
+        top.plot(x, y, marker=".", **style)
+        bottom.plot(positions, (reading.losses["write_off"] - losses).cumsum(0), **style)
+    top.set_ylabel("loss (nats per token)")
+    top.legend(frameon=False)
+    bottom.set(xlabel="position (tokens)", ylabel="total nats saved\nagainst the write off")
+    _save(figure, title, path)
+
+
+def plot_recall(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    """Recall against the number of facts stored: a panel for each form of prompt, a line for each arm."""
+    figure, forms = _figure(3.6), ("own words", "reworded", "question")
+    counts = sorted({row["facts"] for row in rows})
+    for axes, form in zip(figure.subplots(1, len(forms), sharey=True), forms, strict=True):
+        for arm, (label, colour) in _RECALL_ARMS.items():
+            cells = {n: [r for r in rows if (r["arm"], r["form"], r["facts"]) == (arm, form, n)] for n in counts}
+            shares = {n: sum(r["correct"] for r in c) / sum(r["samples"] for r in c) for n, c in cells.items() if c}
+            if shares:
+                axes.plot(list(shares), [100 * s for s in shares.values()], marker=".", color=colour, label=label)
+        axes.set(xscale="log", title=form, xlabel="facts stored", ylim=(-3, 103))
+        axes.set_xticks(counts, map(str, counts))
+        axes.minorticks_off()
+    figure.axes[0].set_ylabel("recalled (%)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    _save(figure, title, path)

@@ -1,0 +1,88 @@
+"""How well a model predicts one text with the write off, with it on, and with full attention."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ttt.errors import InputError
+from ttt.modeling.families import causal_lm
+from ttt.modeling.patching import config_of
+from ttt.stream import Stream
+
+ARMS = {"write_off": "write off", "write_on": "write on", "full_attention": "full attention"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Each arm's loss on every token but the first, and its time."""
+
+    losses: dict[str, Tensor]
+    seconds: dict[str, float]
+    window: int
+    settings: dict[str, Any]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.losses["write_off"]) + 1
+
+    def means(self, start: int = 0) -> dict[str, float]:
+        """Each arm's mean loss on the tokens from position `start` on."""
+        return {arm: losses[max(start - 1, 0) :].double().mean().item() for arm, losses in self.losses.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        """`loss`, `gain` and `gap_closed` are for the second half, when there has been time to learn."""
+        loss = self.means(self.tokens // 2)
+        gain = loss["write_off"] - loss["write_on"]
+        gap = loss["write_off"] - loss.get("full_attention", loss["write_off"])
+        return {
+            "tokens": self.tokens,
+            "loss": loss,
+            "gain": gain,
+            "gap_closed": gain / gap if gap > 1e-3 else None,
+            "loss_all_tokens": self.means(),
+            "seconds": self.seconds,
+            "window": self.window,
+            "settings": self.settings,
+        }
+
+
+def require_enough(tokens: int, chunk: int) -> None:
+    if tokens < chunk + 2:
+        raise InputError(
+            f"{tokens} tokens are too few: the first write comes after one chunk of {chunk}, so at least "
+            f"{chunk + 2} are needed to see it. Use a longer text, more --tokens or a smaller --chunk."
+        )
+
+
+def compare(
+    model: nn.Module,
+    ids: Tensor,
+    window: int = 256,
+    *,
+    full_attention: bool = True,
+    report: Callable[[str, int], None] = lambda arm, done: None,
+) -> Reading:
+    """Read `ids` once for each arm. Full attention is left out where the text does not fit the model."""
+    config = config_of(model)
+    require_enough(len(ids), config.chunk_size)
+    streams = {"write_off": Stream(model, window, write=False), "write_on": Stream(model, window)}
+    if full_attention and len(ids) <= causal_lm(model).config.max_position_embeddings:
+        streams["full_attention"] = Stream(model, None, write=False)
+
+    losses, seconds = {}, {}
+    for arm, stream in streams.items():
+        began = time.perf_counter()
+        losses[arm] = torch.empty(len(ids) - 1)
+        stream.read(ids[:1])
+        # Each piece ends with the token that closes a chunk, so no chunk is run twice.
+        for start in range(0, len(ids) - 1, config.chunk_size):
+            end = start + config.chunk_size
+            losses[arm][start:end] = stream.read(ids[start + 1 : end + 1])
+            report(arm, stream.tokens)
+        seconds[arm] = time.perf_counter() - began
+        stream.reset()
+    return Reading(losses, seconds, window, asdict(config))

@@ -1,0 +1,67 @@
+"""What a session is bound to: its model, tokenizer and fast-weight settings."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ttt.errors import ConfigError
+from ttt.modeling.fingerprint import fingerprint
+from ttt.modeling.patching import config_of, device_of
+from ttt.prior import prior_name
+from ttt.storage import BindingError
+from ttt.writers import ALGORITHM
+
+_tokenizers: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()
+
+
+def binding_of(lm: Any, tokenizer: Any) -> dict[str, Any]:
+    """`model` and `revision` say where to load it from again, and are not compared."""
+    name = lm.config.name_or_path
+    binding = {
+        "model": str(Path(name).resolve()) if name and Path(name).is_dir() else name,
+        "revision": getattr(lm.config, "_commit_hash", None),
+        "weights": fingerprint(lm, fast_weights=True),
+        "tokenizer": _tokenizer_digest(tokenizer),
+        "settings": asdict(config_of(lm)),
+        "prior": prior_name(lm),
+    }
+    return json.loads(json.dumps(binding))
+
+
+def require_same(name: str, stored: dict[str, Any], given: dict[str, Any]) -> None:
+    differences = [f"its {part}" for part in ("weights", "tokenizer") if stored[part] != given[part]]
+    differences += [
+        f"`{key}` ({given['settings'].get(key)!r}, not {value!r})"
+        for key, value in stored["settings"].items()
+        if given["settings"].get(key) != value
+    ]
+    if differences:
+        raise BindingError(
+            f"Session {name!r} belongs to the model {stored['model']!r}, and this model differs in "
+            f"{', '.join(differences)}. Use that model and those settings, or another session."
+        )
+
+
+def circumstances(lm: Any) -> dict[str, Any]:
+    """What must be equal for the same text to give the same bits. Each write records it."""
+    return {
+        "algorithm": ALGORITHM,
+        "device": device_of(lm.model.norm).type,
+        "dtype": str(lm.model.norm.weight.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    if not hasattr(tokenizer, "get_vocab"):
+        raise ConfigError(f"Expected the model's tokenizer; got {tokenizer!r}. Use `ttt.load_tokenizer(name)`.")
+    if _tokenizers.get(tokenizer, (0, ""))[0] != len(tokenizer):
+        vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
+        _tokenizers[tokenizer] = len(tokenizer), hashlib.sha256(vocabulary.encode()).hexdigest()
+    return _tokenizers[tokenizer][1]

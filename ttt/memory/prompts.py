@@ -1,0 +1,94 @@
+"""From a prompt to its ids, and from those and a Δ to the model's continuation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ttt.config import is_count
+from ttt.errors import ConfigError, InputError
+from ttt.modeling.hooks import Probe, probing
+from ttt.modeling.patching import device_of
+from ttt.tokens import decode, encode_chat, tokenize
+
+Message = dict[str, str]  # {"role": ..., "content": ...}
+
+
+def plain_prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
+    """What `tokenizer(prompt)` gives, but with no second start token where the prompt has its own."""
+    has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
+    return tokenize(tokenizer, prompt, add_special_tokens=not has_start)["input_ids"]
+
+
+def chat_ids(tokenizer: Any, question: str, history: Sequence[Message]) -> list[int]:
+    """The question in the chat template, with Qwen3's thinking off; for a base model, as plain text."""
+    messages = [*history, {"role": "user", "content": question}]
+    if tokenizer.chat_template:
+        return encode_chat(tokenizer, messages, enable_thinking=False).tolist()
+    lines = [f"{'Question' if turn['role'] == 'user' else 'Answer'}: {turn['content']}\n" for turn in messages]
+    return plain_prompt_ids(tokenizer, "".join(lines) + "Answer:")
+
+
+def require_fits(lm: Any, tokens: int, max_new_tokens: int) -> None:
+    if not is_count(max_new_tokens, 1):
+        raise ConfigError(f"`max_new_tokens` must be a whole number, at least 1; got {max_new_tokens!r}.")
+    if tokens + max_new_tokens > lm.config.max_position_embeddings:
+        raise InputError(
+            f"The prompt's {tokens:,} tokens and {max_new_tokens:,} new ones pass the model's "
+            f"{lm.config.max_position_embeddings:,} positions. Shorten it, or `remember` the long part."
+        )
+
+
+def continue_text(
+    lm: Any,
+    tokenizer: Any,
+    ids: list[int],
+    deltas: Mapping[int, Tensor],
+    max_new_tokens: int,
+    on_text: Callable[[str], None] | None,
+    options: dict[str, Any],
+) -> str:
+    inputs = torch.tensor([ids], device=device_of(lm.get_input_embeddings()))
+    defaults = {
+        "do_sample": False,
+        "use_cache": True,
+        "pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id,
+        "streamer": on_text and _Streamer(tokenizer, on_text),
+    }
+    with probing(Probe(deltas)):
+        output = lm.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=max_new_tokens,
+            **defaults | options,
+        )
+    return _new_text(tokenizer, ids, getattr(output, "sequences", output)[0, len(ids) :].tolist())
+
+
+def _new_text(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
+    """Decoded after the prompt's end, since some tokenizers drop the space that begins a text."""
+    before, after = decode(tokenizer, prompt[-4:]), decode(tokenizer, prompt[-4:] + new)
+    return after[len(before) :] if after.startswith(before) else decode(tokenizer, new)
+
+
+class _Streamer:
+    """Takes `generate()`'s tokens, and passes on each whole character as it comes."""
+
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
+        self.tokenizer, self.on_text = tokenizer, on_text
+        self.prompt: list[int] = []
+        self.new: list[int] = []
+        self.sent = 0
+
+    def put(self, ids: Tensor) -> None:
+        (self.new if self.prompt else self.prompt).extend(ids.flatten().tolist())
+        self._send(_new_text(self.tokenizer, self.prompt, self.new).rstrip("\ufffd"))
+
+    def end(self) -> None:
+        self._send(_new_text(self.tokenizer, self.prompt, self.new))
+
+    def _send(self, text: str) -> None:
+        if len(text) > self.sent:
+            self.on_text(text[self.sent :])
+            self.sent = len(text)

@@ -1,0 +1,157 @@
+"""Records: for each span of a text, keys and values whose Δ makes the model say that span.
+
+A key is the record layer's activation at a token; its value is the direction that raises the next
+token's logit. The clean model reads each span alone, so a record depends on nothing but its own span.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import psutil
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ttt.errors import InputError
+from ttt.memory.lexicon import Lexicon, record_layer
+from ttt.memory.spans import split_spans
+from ttt.memory.words import is_personal, words_of
+from ttt.modeling.hooks import Probe, probing
+from ttt.modeling.patching import device_of
+from ttt.prior import Prior
+from ttt.rules import ridge
+from ttt.rules.delta import require_finite
+from ttt.tokens import plain_ids, tokenize
+
+_BATCH_TOKENS = 1024
+_KEY_DAMPING, _RIDGE = 0.1, 0.02
+
+
+@dataclass(frozen=True)
+class Records:
+    """Consecutive spans, n tokens in all. One span alone is also a `Records`."""
+
+    keys: Tensor  # [n, 2, f] bf16: at each token, on a first reading and on a repetition
+    values: Tensor  # [n, d] fp16: each token's own unit direction; a key leads to the next token's
+    rarities: Tensor  # [n] fp16: a word's rarity at its first token, else 0
+    lengths: Tensor  # [spans]
+    named: Tensor  # [spans] bool: the span has a name
+    personal: Tensor  # [spans] bool: it speaks of its teller
+
+    def span(self, index: int) -> "Records":
+        start = int(self.lengths[:index].sum())
+        rows, one = slice(start, start + int(self.lengths[index])), slice(index, index + 1)
+        tokens = self.keys[rows], self.values[rows], self.rarities[rows]
+        return Records(*tokens, self.lengths[one], self.named[one], self.personal[one])
+
+    def to_bytes(self) -> bytes:
+        return safetensors.torch.save(vars(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Records":
+        return cls(**safetensors.torch.load(data))
+
+
+class Recorder:
+    """Writes a model's records, and turns them into Δ. Call it inside `own_pass`."""
+
+    def __init__(self, lm: Any, tokenizer: Any, prior: Prior, lexicon: Lexicon) -> None:
+        self.lm, self.tokenizer, self.prior, self.lexicon = lm, tokenizer, prior, lexicon
+        self.layer = record_layer(lm)
+        self.device = device_of(lm.model.layers[self.layer].mlp)
+
+    @property
+    def inverse(self) -> Tensor:
+        """P, the metric in which keys are compared and solved for."""
+        return self.prior.inverse(self.layer, 1.0, _KEY_DAMPING, self.device)
+
+    def keys_of(self, rows: list[list[int]]) -> Tensor:
+        """The clean model's keys [rows, longest, f]. Padding comes last, so no real token sees it."""
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        with probing(Probe(watch=(self.layer,), stop_after=self.layer)) as probe:
+            self.lm.model(input_ids=ids.to(device_of(self.lm.get_input_embeddings())), use_cache=False)
+        return probe.keys[self.layer]
+
+    def write(self, text: str) -> Records:
+        # The space makes a first word tokenise as it does inside a sentence.
+        spans = [f" {span}" for span in dict.fromkeys(split_spans(text))]
+        options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
+        encoded = tokenize(self.tokenizer, spans, **options)
+        rows: list[list[int]] = encoded["input_ids"]
+        lengths = torch.tensor([len(row) for row in rows])
+        config, total = self.lm.config, int(lengths.sum())
+        _require_room(total * 2 * (2 * config.intermediate_size + config.hidden_size))
+
+        keys = torch.empty(total, 2, config.intermediate_size, dtype=torch.bfloat16)
+        self._read_twice(rows, keys.split(lengths.tolist()))
+        require_finite(self.layer, keys)
+        ids = torch.tensor([token for row in rows for token in row])
+        values = torch.cat([self.lexicon.directions(self.lm, part).half() for part in ids.split(8192)])
+        rarities, named = torch.zeros(total, dtype=torch.float16), []
+        for span, offsets, own in zip(spans, encoded["offset_mapping"], rarities.split(lengths.tolist()), strict=True):
+            words, ends = words_of(span, self.tokenizer, self.lexicon.rarity), [end for _, end in offsets]
+            for word in words:  # a word begins with the space before it, which may be a token of its own
+                own[min(bisect_right(ends, word.start - (span[word.start - 1] == " ")), len(own) - 1)] = word.rarity
+            named.append(any(word.is_name and not span[word.start].isdigit() for word in words))
+        personal = [is_personal(span) for span in spans]
+        return Records(keys, values, rarities, lengths, torch.tensor(named), torch.tensor(personal))
+
+    def _read_twice(self, rows: list[list[int]], keys: tuple[Tensor, ...]) -> None:
+        """Fill in each span's keys. Words that the prompt also has are being copied, as on a repetition."""
+        line = plain_ids(self.tokenizer, "\n")
+        lead = tokenize(self.tokenizer, "\n")["input_ids"]  # with a start token, if the model uses one
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        while order:
+            count = max(_BATCH_TOKENS // (2 * len(rows[order[0]])), 1)
+            batch, order = order[:count], order[count:]
+            found = self.keys_of([lead + rows[i] + line + rows[i] for i in batch])[:, len(lead) :]
+            for index, read in zip(batch, found, strict=True):
+                n = len(rows[index])
+                keys[index].copy_(torch.stack([read[:n], read[n + len(line) : 2 * n + len(line)]], 1))
+
+    def delta(self, span: Records, cue: Tensor, first: int, ending: int | None) -> Tensor:
+        """The Δ that leads from the key `cue` [f] to the span's token `first`, and on from there.
+
+        After the span comes the token `ending`, or with None whatever the model would say.
+        """
+        keys, values = self._pairs(span, first, ending)
+        keys = torch.cat([cue.to(keys)[None], keys])
+        values = torch.cat([span.values[first].to(values)[None], values])
+        return ridge.fit(keys, self.lexicon.strength.item() * values, self.inverse, _RIDGE)
+
+    def merged(self, writes: list[Records]) -> Tensor:
+        """One Δ for all spans: the ridge regression of all values on all keys."""
+        moment: Any = self.prior.keys[self.layer].to(self.device, copy=True)  # one token's worth of prior
+        moment.diagonal().add_(_KEY_DAMPING * moment.diagonal().mean())
+        cross: Any = 0
+        for records in writes:
+            pairs = (self._pairs(records.span(i), 0, None) for i in range(len(records.lengths)))
+            for keys, values in _batched(pairs):
+                moment, cross = torch.addmm(moment, keys.mT, keys), cross + keys.mT @ values
+        return self.lexicon.strength.item() * torch.linalg.solve(moment, cross).mT.contiguous()
+
+    def _pairs(self, span: Records, first: int, ending: int | None) -> tuple[Tensor, Tensor]:
+        last = (
+            torch.zeros_like(span.values[:1])
+            if ending is None
+            else self.lexicon.directions(self.lm, torch.tensor([ending]))
+        )
+        following = torch.cat([span.values[first + 1 :].float(), last.float()]).to(self.device)
+        return span.keys[first:].flatten(0, 1).to(self.device).float(), following.repeat_interleave(2, 0)
+
+
+def _batched(pairs: Any) -> Any:
+    """Keys and values of consecutive spans, joined into larger products."""
+    while batch := list(islice(pairs, 64)):
+        yield tuple(torch.cat(part) for part in zip(*batch, strict=True))
+
+
+def _require_room(size: int) -> None:
+    if 3 * size > psutil.virtual_memory().available:  # the tensors, their file's bytes, and a copy to answer from
+        raise InputError(
+            f"This text's records would take {size / 1e9:.1f} GB, and three times that while they are "
+            "written, which is more than the free memory. Remember less of it, or use `read`."
+        )

@@ -1,0 +1,140 @@
+"""Choose the record for a prompt, or none. This is retrieval, over the records' values and keys.
+
+A value is a token's direction, so a prompt's words can be compared with it. Nothing here takes a
+statistic over a session's records, so one record's score does not depend on another.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ttt.memory.records import Recorder, Records
+from ttt.memory.spans import split_spans
+from ttt.memory.words import Word, is_personal, weight, words_of
+
+_SENTENCES, _CHARACTERS = 3, 1200  # of a prompt's end, which is all that selection looks at
+_SAME_WORD, _RELATED = 0.7, (0.2, 0.55)  # cosines: the same word; from no support to full support
+_COVER, _ANCHORED_COVER = 0.6, 0.4  # the share of a sentence that a record must support
+_CANDIDATES, _KEY_WEIGHT = 32, 0.5
+_TIE, _RESTATED_TIE, _RESTATED = 0.005, 0.2, 0.3
+_VERBATIM, _NOVEL = 0.8, 16.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    write_id: str
+    span: Records
+    first: int  # the span's token with which to go on
+
+
+class Index:
+    """The records in force, oldest write first."""
+
+    def __init__(self, writes: dict[str, Records]) -> None:
+        self.writes = writes
+        parts = list(writes.values())
+        self.values = torch.cat([records.values for records in parts]).float()
+        self.named = torch.cat([records.named for records in parts])
+        self.personal = torch.cat([records.personal for records in parts])
+        self.origins = [(age, id, i) for age, id in enumerate(writes) for i in range(len(writes[id].lengths))]
+        self.owner = torch.repeat_interleave(torch.cat([records.lengths for records in parts]))  # of each token
+        weights = weight(torch.cat([records.rarities for records in parts]))
+        self.content = torch.zeros(len(self.origins)).index_add_(0, self.owner, weights)
+
+    def select(self, recorder: Recorder, prompt: str, cue: Callable[[], Tensor] | None) -> Choice | None:
+        """`cue` gives the key at the prompt's last token, if the answer is to continue it mid-sentence."""
+        sentences = split_spans(prompt[-_CHARACTERS:])[-_SENTENCES:]
+        parsed = [words_of(sentence, recorder.tokenizer, recorder.lexicon.rarity) for sentence in sentences]
+        words = [word for sentence in parsed for word in sentence]
+        if not words:
+            return None
+        found = self._find(recorder, words)  # [tokens, words]
+        owners = self.owner[:, None].expand_as(found)
+        match = found.new_zeros(len(self.origins), len(words)).scatter_reduce_(0, owners, found, "amax")
+
+        shares = match.split([len(sentence) for sentence in parsed], 1)
+        gates = (self._gate(*each) for each in reversed(list(zip(sentences, parsed, shares, strict=True))))
+        passed = next((gate for gate in gates if gate.any()), None)
+        if passed is None:
+            return None
+
+        # The gate has dealt with names, and the other words tell one fact about them from another.
+        is_name = torch.tensor([word.is_name for word in words])
+        weights = weight(torch.tensor([word.rarity for word in words])) * torch.where(is_name, 0.1, 1.0)
+        scores = (match @ weights / weights.sum()).masked_fill(~passed, -torch.inf)
+        ranked = scores.argsort(stable=True).flip(0)[: min(int(passed.sum()), _CANDIDATES)].tolist()
+        spans = {i: self.writes[self.origins[i][1]].span(self.origins[i][2]) for i in ranked}
+        closeness = {} if cue is None else _closeness(recorder, cue(), spans)
+        total = {i: float(scores[i]) + (_KEY_WEIGHT * float(closeness[i].max()) if closeness else 0) for i in ranked}
+
+        best = max(ranked, key=total.__getitem__)
+        beside_names = (found[self.owner == best] * is_name).amax(1) < _SAME_WORD
+        ties = [i for i in ranked if total[best] - total[i] <= _margin(spans[best], beside_names, spans[i])]
+        chosen = max(ties, key=lambda i: (self.origins[i][0], total[i], -i))  # the newest write's best span
+        first = _continuation(spans[chosen], closeness[chosen], found[self.owner == chosen]) if closeness else 0
+        return Choice(self.origins[chosen][1], spans[chosen], first)
+
+    def _find(self, recorder: Recorder, words: list[Word]) -> Tensor:
+        """How well each word matches the records' tokens from each position on: [tokens, words]."""
+        ids = sorted({token for word in words for spelling in word.spellings for token in spelling})
+        directions = recorder.lexicon.directions(recorder.lm, torch.tensor(ids))
+        cosines = dict(zip(ids, directions @ self.values.mT, strict=True))
+        found = torch.zeros(len(words), len(self.values))
+        for row, word in zip(found, words, strict=True):
+            for spelling in word.spellings:
+                if (count := len(row) - len(spelling) + 1) > 0:
+                    run = torch.stack([cosines[token][j : j + count] for j, token in enumerate(spelling)])
+                    inside = self.owner[:count] == self.owner[-count:]
+                    # A name must match in every token. Halfway to that lets other words differ in their ending.
+                    score = run.amin(0) if word.is_name else (run.amin(0) + run.mean(0)) / 2
+                    if word.is_name and len(spelling) > 1:
+                        score = score * (score > 0.95)  # letters and digits resemble each other
+                    row[:count] = torch.maximum(row[:count], score * inside)
+        return found.mT
+
+    def _gate(self, sentence: str, words: list[Word], match: Tensor) -> Tensor:
+        """Which records are about this sentence: they have all its names, and support most of the rest."""
+        is_name = torch.tensor([word.is_name for word in words], dtype=torch.bool)
+        weights = weight(torch.tensor([word.rarity for word in words]))
+        evidence = _support(match) @ weights
+        cover = evidence / weights.sum().clamp(min=0.3)  # a sentence of common words asks for nothing
+        if is_name.any():
+            return (match[:, is_name] >= _SAME_WORD).all(1) & (cover >= _ANCHORED_COVER)
+        # One shared word is not enough for a record that is mostly about something else.
+        passed = (cover >= _COVER) & (evidence >= (self.content / 3).clamp(max=1.5))
+        if is_personal(sentence):
+            return torch.where(self.personal, cover >= _ANCHORED_COVER, passed & ~self.named)
+        return passed
+
+
+def _support(match: Tensor) -> Tensor:
+    low, high = _RELATED
+    return ((match - low) / (high - low)).clamp(0, 1)
+
+
+def _closeness(recorder: Recorder, cue: Tensor, spans: dict[int, Records]) -> dict[int, Tensor]:
+    """The whitened cosine between the prompt's last key and each span's key at each token."""
+    keys = torch.cat([cue.float()[None], *(span.keys[:, 0].to(cue.device).float() for span in spans.values())])
+    spread = keys @ recorder.inverse
+    norms = (spread * keys).sum(-1).clamp(min=1e-20).sqrt()
+    cosines = (spread[1:] @ keys[0] / (norms[1:] * norms[0])).cpu()
+    return dict(zip(spans, cosines.split([len(span.values) for span in spans.values()]), strict=True))
+
+
+def _margin(best: Records, beside_names: Tensor, other: Records) -> float:
+    """How far `other` may trail and still tie. Further if it restates `best`, as a changed fact does."""
+    weights = weight(best.rarities) * beside_names
+    shared = (best.values.float() @ other.values.float().mT).amax(1) >= _SAME_WORD
+    return _RESTATED_TIE if weights[shared].sum() >= _RESTATED * weights.sum() else _TIE
+
+
+def _continuation(span: Records, closeness: Tensor, found: Tensor) -> int:
+    """The token that follows the prompt: after the likest key, best at a word that the prompt lacks."""
+    if len(closeness) == 1:
+        return 0
+    if closeness[:-1].max() >= _VERBATIM:
+        return int(closeness[:-1].argmax()) + 1
+    novelty = (span.rarities.float() / _NOVEL).clamp(max=1) ** 2 * (1 - _support(found.amax(1)))
+    return int((torch.cat([closeness.new_zeros(1), closeness[:-1]]) + novelty).argmax())
