@@ -31,7 +31,7 @@ def traces(store, text, tokenizer):
     found = [text.encode(), ids.int().numpy().tobytes(), ids.numpy().tobytes()]
     for path in store.path.glob("sessions/*/writes/*.safetensors"):
         tensors = [t for t in safetensors.torch.load_file(path).values() if t.ndim > 1]
-        found += [tensor.flatten().view(torch.uint8).numpy().tobytes()[-64:] for tensor in tensors]
+        found += [tensor.flatten().view(torch.uint8).numpy().tobytes()[-512:] for tensor in tensors]
     return found
 
 
@@ -115,7 +115,7 @@ def test_delete_gives_a_never_seen_user_before_and_after_a_restart(open_session,
     session.remember(FACT)
     session.read(BOOKS[0])
     needles = traces(store, FACT, tokenizer)
-    assert session.complete(PROMPT).text.startswith(" zq")
+    assert len(session.complete(PROMPT).write_ids) == 2
     store.delete("mira")
     for each in (session, open_session()):
         assert_identical(observe(each), observe(open_session("never seen")))

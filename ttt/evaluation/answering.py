@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def answer_all(
 ) -> list[str]:
     """What each prompt would get alone. With `share_start`, what they begin with is read once, with no Δ."""
     device, keyword = device_of(lm.get_input_embeddings()), cache_keyword(lm.model)
-    start = list(commonprefix([prompt[:-1] for prompt in prompts])) if share_start else []  # type: ignore[type-var]
+    start = _common_start([prompt[:-1] for prompt in prompts]) if share_start else []
     rows = min(_ROWS, max(_BATCH_TOKENS // max(map(len, prompts)), 1))
     answers, cache = [], DynamicCache()
     with own_pass(lm):
@@ -64,3 +64,7 @@ def _stacked(rows: list[Mapping[int, Tensor]]) -> Mapping[int, Tensor]:
         layer: torch.stack([row[layer] if layer in row else torch.zeros_like(example) for row in rows])
         for layer, example in examples.items()
     }
+
+
+def _common_start(rows: list[list[int]]) -> list[int]:
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]

@@ -1,6 +1,7 @@
 """Charts of results. They need the `plot` extra."""
 
 import os
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ def _figure(height: float) -> Any:
 
 
 def _save(figure: Any, title: str, path: Path) -> None:
-    figure.suptitle(title, parse_math=False, wrap=True)
+    figure.suptitle(textwrap.fill(title, 75), parse_math=False)
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -100,8 +100,8 @@ class SessionStream(ChainStream):
     def commit_as(self, text: str | None, source: str | None) -> Write:
         """`commit`, with the text as its author gave it in place of the decoded ids."""
         ids = torch.cat([*(self._state.history or ()), self._state.pending])
-        require_writable(self._lm, len(ids))
         weights = self.final_weights()
+        require_writable(self._lm, len(ids))
         if self._keep_text and text is None:
             text = decode(self._tokenizer, ids.tolist())
         details = {"text": text if self._keep_text else None, "source": source}

@@ -13,6 +13,7 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
 _CONTRACTION = re.compile(r"(?<=\w['’])(?:s|t|m|d|re|ve|ll)\b")
 _FIRST_PERSON = re.compile(r"\b(?:I|[Mm]y|[Mm]ine)\b|\bi\b(?!\.)")
+_NOT_A_NAME = re.compile(r"I|My|The|Wh(?:at|o|om|ose|ere|en|ich|y)|How|Do|Does|Did|Is|Question|Answer")
 _HOW_TO = re.compile(r"\s*how (?:do|can|should|would) i\b(?!.*\bmy\b)", re.IGNORECASE)
 _BEFORE_A_SENTENCE = ".!?:\"'“‘("
 
@@ -42,7 +43,7 @@ def words_of(text: str, tokenizer: Any, rarity: Tensor) -> list[Word]:
         forms = f" {word}", f" {word.lower()}", f" {word.capitalize()}", word
         ids = {form: tuple(plain_ids(tokenizer, form)) for form in dict.fromkeys(forms)}
         typed, lower = (float(rarity[list(ids[form])].sum()) for form in forms[:2])
-        is_name = word[0].isupper() and lower > _NEVER_A_NAME and not _FIRST_PERSON.fullmatch(word)
+        is_name = word[0].isupper() and lower > _NEVER_A_NAME and not _NOT_A_NAME.fullmatch(word)
         if is_name and text[: match.start()].rstrip()[-1:] in _BEFORE_A_SENTENCE:
             # Here a capital proves nothing. It must be the usual spelling, or lead an unusual word into a name.
             following = text[match.end() : match.end() + 2]
