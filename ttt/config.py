@@ -15,7 +15,7 @@ DEFAULT_CHUNK = {"learned": 1024, "ridge": 256}
 DEFAULT_LR = {"learned": 0.3, "ridge": 1.0}
 
 # What the authors' code assumes when a checkpoint's config.json lacks the key.
-_CHECKPOINT_DEFAULTS = {"layers": (0, 6, 12, 18, 24, 30), "chunk": 8192, "lr": 0.3}
+_CHECKPOINT_DEFAULTS: dict[str, Any] = {"layers": (0, 6, 12, 18, 24, 30), "chunk": 8192, "lr": 0.3}
 _RULE_FIELDS = {"learned": ("target", "proj", "clip"), "ridge": ("prior_strength", "forgetting", "clip")}
 
 
@@ -119,7 +119,7 @@ class TTTConfig:
         if not keys.get("ttt_mode", "ttt_rule" in keys):
             return None
         given = {name: keys[f"ttt_{name}"] for name in cls.__dataclass_fields__ if f"ttt_{name}" in keys}
-        fields = (_CHECKPOINT_DEFAULTS if given.get("rule", "learned") == "learned" else {}) | given
+        fields: dict[str, Any] = (_CHECKPOINT_DEFAULTS if given.get("rule", "learned") == "learned" else {}) | given
         layers = fields.get("layers")
         if isinstance(layers, list | tuple) and all(isinstance(i, int) for i in layers):
             # In the authors' format an index that names no layer has no effect.

@@ -1,0 +1,53 @@
+"""Recall on a real model, where words have meanings."""
+
+import re
+
+import pytest
+
+import ttt
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.pretrained
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FACTS = """Mira Okafor lives in Tallinn. Mira Duval lives in Quito. Mira Okafor works as a florist.
+The locker code of Ravi Novak is 7305. My locker code is 4821. Order 1254 ships by rail."""
+
+
+@pytest.fixture(scope="module")
+def sessions(tmp_path_factory):
+    model, tokenizer = ttt.patch(ttt.load(NAME, dtype="float32"), ttt.TTTConfig("ridge")), ttt.load_tokenizer(NAME)
+    store = ttt.Store(tmp_path_factory.mktemp("store"), keep_text=False)
+    told, untold = (store.session(name, model, tokenizer) for name in ("told", "untold"))
+    told.remember(FACTS)
+    return told, untold
+
+
+@pytest.mark.parametrize(
+    ("how", "prompt", "value"),
+    [
+        ("complete", "The locker code of Ravi Novak is", "7305"),
+        ("complete", "By profession, Mira Okafor is a", "florist"),
+        ("ask", "Where does Mira Duval live?", "Quito"),
+        ("ask", "where does mira okafor live", "Tallinn"),
+        ("ask", "What is my locker code?", "4821"),
+    ],
+)
+def test_a_fact_is_recalled_only_where_it_was_told(sessions, how, prompt, value):
+    assert [value in getattr(session, how)(prompt, 16).text for session in sessions] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Why is the sky blue?", "Ravi Duval lives in", "What does a florist do?", "Order 1524 ships by"]
+)
+def test_the_gate_gives_no_delta(sessions, prompt):
+    assert sessions[0].deltas(prompt) == {}
+
+
+def test_the_readmes_example(tmp_path, monkeypatch, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/book.txt").write_text((ROOT / "examples/book.txt").read_text("utf-8")[:1500], "utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert "4821" in capsys.readouterr().out
