@@ -182,7 +182,7 @@ def _sample(lm: Any, layers: tuple[int, ...], generator: torch.Generator) -> tup
             hidden = lm.model(input_ids=texts[-1], use_cache=True, **cache)[0][:, -1]
         chances = lm.lm_head(hidden).float().softmax(-1)
         predictions.append(chances.mean(0))
-        cumulative = chances.cumsum(-1)
+        cumulative = chances.cpu().cumsum(-1)  # on the CPU, which has a deterministic kernel for it
         draws = torch.rand(_ROWS, 1, generator=generator, device="cpu").to(cumulative)
         chosen = torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1)
         texts.append(chosen.to(texts[0].device))

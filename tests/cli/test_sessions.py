@@ -79,14 +79,18 @@ def test_delete_asks_first(ttt, written, monkeypatch, reply, deleted):
 
 def test_chat_clears_the_conversation_when_it_forgets(ttt, written, monkeypatch):
     question = "What is the vault code of Mira?"
-    lines = ["/revert clean", question, f"/revert {written}", question, "/log", f"/forget {written}", question]
-    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join([*lines, "/nonsense", "/remember I keep bees."])))
-    result = ttt("chat", "mira", "--max-new-tokens", 6, "--json")
-    before, known, after = result.json()["turns"]
-    assert (known["write_ids"], after) == ([written], before)
-    assert known["text"] != before["text"]
+
+    def chat(*lines):
+        monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+        return ttt("chat", "mira", "--max-new-tokens", 6, "--json")
+
+    (known,) = chat(question).json()["turns"]
+    (unknown,) = chat(question, "/revert clean", question).json()["turns"]
+    assert known["write_ids"] == [written] and known["text"] != unknown["text"]
+    result = chat(f"/revert {written}", question, "/log", f"/forget {written}", question, "/oops", "/remember Bees.")
+    assert result.json()["turns"] == [unknown]
     assert FACT in result.err and "The commands are" in result.err
-    assert "I keep bees." in ttt("log", "mira").out
+    assert "Bees." in ttt("log", "mira").out
 
 
 def test_mistakes_change_nothing(ttt, written, store, tmp_path, checkpoint):

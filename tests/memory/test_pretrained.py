@@ -44,6 +44,37 @@ def test_the_gate_gives_no_delta(sessions, prompt):
     assert sessions[0].deltas(prompt) == {}
 
 
+@pytest.mark.parametrize(
+    ("older", "newer", "question", "newer_wins"),
+    [
+        ("Noor lives in Oslo.", "Noor now lives in Rome.", "OK, where does Noor live?", True),
+        ("My birthday is in May.", "My birthday is in June.", "When is my birthday?", True),
+        ("My birthday is in May.", "My wife's birthday is in June.", "When is my birthday?", False),
+        ("Noor lives in Oslo.", "Noor's brother lives in Rome.", "Where does Noor live?", False),
+        ("My work phone ends in 12.", "My home phone ends in 34.", "What is my work phone?", False),
+        (
+            "Will's favourite colour is red.",
+            "Tom's favourite colour is teal.",
+            "What is Will's favourite colour?",
+            False,
+        ),
+        ("Мира живёт в Осло.", "Том живёт в Риме.", "Где живёт Мира?", False),
+        (
+            "The meeting with the auditors takes place upstairs on Friday.",
+            "I like jazz.",
+            "When is the meeting?",
+            False,
+        ),
+    ],
+)
+def test_only_a_restated_fact_supersedes(sessions, older, newer, question, newer_wins):
+    session = sessions[1]
+    ids = [session.remember(text).id for text in (older, newer)]
+    used = session.ask(question, 1).write_ids
+    session.revert("clean")
+    assert used == [ids[newer_wins]]
+
+
 def test_the_readmes_example(tmp_path, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "examples").mkdir()

@@ -294,3 +294,43 @@ def test_bad_texts_change_nothing(open_session, store, text):
 def test_a_prompt_longer_than_the_model(open_session):
     with pytest.raises(ttt.InputError, match="2,048 positions"):
         open_session().complete("x" * 3000)
+
+
+def test_a_callback_runs_without_the_users_delta(open_session, model, tokenizer):
+    session, ids, seen = open_session(), tokenizer(PROMPT, return_tensors="pt").input_ids, []
+    session.remember(FACT)
+    session.complete(PROMPT, 1, on_text=lambda text: seen.append(call(model, ids)[0]))
+    assert_identical(seen, [call(model, ids)[0]])
+
+
+def test_a_stale_stream_stays_stale(open_session, store):
+    session = open_session()
+    session.remember(FACT)
+    orphan, write = session.stream(), session.read(BOOKS[0])
+    stream = session.stream()
+    for point in ("clean", write.id):
+        session.revert(point)
+        with pytest.raises(ttt.StoreError, match="Open a new one"):
+            stream.read([5] * 40)
+    orphan.read([5] * 40)
+    store.delete("mira")
+    with pytest.raises(ttt.StoreError, match="deleted"):
+        orphan.commit()
+    assert store.sessions() == []
+
+
+def test_a_model_that_changes_under_an_open_session_is_refused(store, tokenizer):
+    model = ridge()
+    session = store.session("mira", model, tokenizer)
+    session.remember(FACT)
+    model.load_state_dict(stock(seed=1).state_dict())
+    with pytest.raises(ttt.StoreError, match="its weights"):
+        session.remember(OTHER)
+
+
+def test_history_is_cut_to_fit_and_unknown_options_are_named(open_session):
+    session = open_session()
+    history = [{"role": "user", "content": "x" * 3000}, {"role": "assistant", "content": "y"}]
+    assert session.ask("Why?", 3, history=history) == session.ask("Why?", 3)
+    with pytest.raises(ttt.ConfigError, match="max_tokens"):
+        session.ask("Why?", max_tokens=3)

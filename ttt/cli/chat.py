@@ -94,4 +94,5 @@ class _Conversation:
     def _clear(self) -> None:
         self.messages.clear()
         self.recalled.clear()
+        self.turns.clear()
         note("The conversation so far is cleared.")

@@ -24,7 +24,7 @@ Text = Annotated[str | None, typer.Argument(help="The text, unless --file gives 
 File = Annotated[Path | None, typer.Option(help="Plain text, Markdown, or a chat log in JSON or JSON Lines.")]
 Source = Annotated[str | None, typer.Option(help="Where the text came from. By default the file's name.")]
 KeepText = Annotated[
-    bool | None, typer.Option("--keep-text/--no-keep-text", help="By default as when the session was created.")
+    bool | None, typer.Option("--keep-text/--no-keep-text", help="By default as when created. Not encryption.")
 ]
 NewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 Placement = tuple[str, models.Precision, str]

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ttt.errors import InputError
 from ttt.memory.binding import circumstances
+from ttt.memory.history import require_source
 from ttt.modeling.patching import device_of, patch_of
 from ttt.prior import SKIPPED, Prior, by_layer, flatten_layers
-from ttt.storage import Journal, StaleError, Write
+from ttt.storage import Journal, NotFoundError, StaleError, Write
 from ttt.stream import Mark, Stream
 from ttt.tokens import decode
 from ttt.writers import LearnedWriter, RidgeWriter, Weights
@@ -44,12 +45,14 @@ class Chain:
 
     def current(self) -> tuple[list[str], Weights]:
         """The ids in force and their weights, after replaying those whose state is not stored."""
-        with self.journal.lock():
-            ids = self.journal.ids("chained")
-            if ids != self._held[0]:
-                self.drop()
+        while (ids := self.journal.ids("chained")) != (held := self._held)[0]:
+            self.drop()
+            try:  # a replay may be long, so it holds no lock, and is done again if the chain changed under it
                 self._held = ids, self._rebuilt(ids)
-            return self._held
+            except (StaleError, NotFoundError):
+                if ids == self.journal.ids("chained"):
+                    raise
+        return held
 
     def drop(self) -> None:
         self._held = [], Weights()
@@ -91,11 +94,12 @@ class SessionStream(ChainStream):
     def __init__(self, chain: Chain, tokenizer: Any, window: int | None, keep_text: bool) -> None:
         self._chain, self._tokenizer, self._keep_text = chain, tokenizer, keep_text
         self._after, weights = chain.current()
+        self._existed, self._stale = chain.journal.exists, False
         super().__init__(chain.lm, chain.prior, weights, window)
 
     def commit(self, *, source: str | None = None) -> Write:
         """Keep what was read as one chained write. The stream then starts afresh from the new Δ."""
-        return self.commit_as(None, source)
+        return self.commit_as(None, require_source(source))
 
     def commit_as(self, text: str | None, source: str | None) -> Write:
         """`commit`, with the text as its author gave it in place of the decoded ids."""
@@ -111,10 +115,12 @@ class SessionStream(ChainStream):
         return write
 
     def _running(self) -> Any:
-        if self._chain.journal.ids("chained")[: len(self._after)] != self._after:
+        journal = self._chain.journal
+        self._stale |= journal.ids("chained")[: len(self._after)] != self._after or self._existed > journal.exists
+        if self._stale:
             self._start = self._state = Mark(object(), Weights())
             raise StaleError(
-                "A write that this stream started from has been forgotten or reverted. "
+                "A write that this stream started from was forgotten or reverted, or its session was deleted. "
                 "Open a new one with `session.stream()`."
             )
         return super()._running()

@@ -25,6 +25,12 @@ def require_text(text: object, what: str = "text") -> str:
     return text
 
 
+def require_source(source: object) -> str | None:
+    if source is not None and not isinstance(source, str):
+        raise InputError(f"`source` must be a string; got {type(source).__name__}. Pass `str(source)`.")
+    return source
+
+
 class SessionHistory:
     """A tree of writes, and the point in it that is in force."""
 

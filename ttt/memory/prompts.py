@@ -1,6 +1,8 @@
 """From a prompt to its ids, and from those and a Δ to the model's continuation."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -30,10 +32,14 @@ def chat_ids(tokenizer: Any, question: str, history: Sequence[Message]) -> list[
     return plain_prompt_ids(tokenizer, "".join(lines) + "Answer:")
 
 
-def require_fits(lm: Any, tokens: int, max_new_tokens: int) -> None:
+def fits(lm: Any, tokens: int, max_new_tokens: int) -> bool:
     if not is_count(max_new_tokens, 1):
         raise ConfigError(f"`max_new_tokens` must be a whole number, at least 1; got {max_new_tokens!r}.")
-    if tokens + max_new_tokens > lm.config.max_position_embeddings:
+    return tokens + max_new_tokens <= lm.config.max_position_embeddings
+
+
+def require_fits(lm: Any, tokens: int, max_new_tokens: int) -> None:
+    if not fits(lm, tokens, max_new_tokens):
         raise InputError(
             f"The prompt's {tokens:,} tokens and {max_new_tokens:,} new ones pass the model's "
             f"{lm.config.max_position_embeddings:,} positions. Shorten it, or `remember` the long part."
@@ -49,6 +55,8 @@ def continue_text(
     on_text: Callable[[str], None] | None,
     options: dict[str, Any],
 ) -> str:
+    if unknown := sorted(set(options) - {*vars(lm.generation_config), *inspect.signature(lm.generate).parameters}):
+        raise ConfigError(f"`generate()` has no option {', '.join(unknown)}. See transformers' `GenerationConfig`.")
     inputs = torch.tensor([ids], device=device_of(lm.get_input_embeddings()))
     defaults = {
         "do_sample": False,
@@ -80,6 +88,7 @@ class _Streamer:
         self.prompt: list[int] = []
         self.new: list[int] = []
         self.sent = 0
+        self.context = copy_context()  # from before Δ applies, so that what `on_text` runs or starts does not get it
 
     def put(self, ids: Tensor) -> None:
         (self.new if self.prompt else self.prompt).extend(ids.flatten().tolist())
@@ -90,5 +99,5 @@ class _Streamer:
 
     def _send(self, text: str) -> None:
         if len(text) > self.sent:
-            self.on_text(text[self.sent :])
+            self.context.run(self.on_text, text[self.sent :])
             self.sent = len(text)

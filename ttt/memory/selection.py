@@ -12,12 +12,16 @@ from torch import Tensor
 
 from ttt.memory.records import Recorder, Records
 from ttt.memory.spans import split_spans
-from ttt.memory.words import Word, is_personal, weight, words_of
+from ttt.memory.words import Word, is_personal, is_question, weight, words_of
+from ttt.tokens import plain_ids
 
 _SENTENCES, _CHARACTERS = 3, 1200  # of a prompt's end, which is all that selection looks at
-_SAME_WORD, _RELATED = 0.7, (0.2, 0.55)  # cosines: the same word; from no support to full support
+_IDENTICAL, _SAME_WORD, _RELATED = 0.95, 0.7, (0.2, 0.55)  # cosines; the last from no support to full
+_TELLING = 0.3  # the weight from which a word says something
+_FUNCTION_WORD = 6.5  # the rarity of "is" or "in" is below this, and that of "work" above
+_LEADING = 3  # tokens that open a span
 _COVER, _ANCHORED_COVER = 0.6, 0.4  # the share of a sentence that a record must support
-_CANDIDATES, _KEY_WEIGHT = 32, 0.5
+_CANDIDATES, _KEY_WEIGHT, _DETOUR = 32, 0.5, 0.05
 _TIE, _RESTATED_TIE, _RESTATED = 0.005, 0.2, 0.3
 _VERBATIM, _NOVEL = 0.8, 16.0
 
@@ -41,6 +45,7 @@ class Index:
         self.origins = [(age, id, i) for age, id in enumerate(writes) for i in range(len(writes[id].lengths))]
         self.owner = torch.repeat_interleave(torch.cat([records.lengths for records in parts]))  # of each token
         weights = weight(torch.cat([records.rarities for records in parts]))
+        self.leading = torch.arange(len(self.owner)) - torch.searchsorted(self.owner, self.owner) < _LEADING
         self.content = torch.zeros(len(self.origins)).index_add_(0, self.owner, weights)
 
     def select(self, recorder: Recorder, prompt: str, cue: Callable[[], Tensor] | None) -> Choice | None:
@@ -51,30 +56,48 @@ class Index:
         if not words:
             return None
         found = self._find(recorder, words)  # [tokens, words]
-        owners = self.owner[:, None].expand_as(found)
-        match = found.new_zeros(len(self.origins), len(words)).scatter_reduce_(0, owners, found, "amax")
-
-        shares = match.split([len(sentence) for sentence in parsed], 1)
-        gates = (self._gate(*each) for each in reversed(list(zip(sentences, parsed, shares, strict=True))))
-        passed = next((gate for gate in gates if gate.any()), None)
-        if passed is None:
+        match = self._best_in_each(found)  # [spans, words]
+        sizes = [len(sentence) for sentence in parsed]
+        matches, leads = match.split(sizes, 1), self._best_in_each(found * self.leading[:, None]).split(sizes, 1)
+        for at in reversed(range(len(sentences))):
+            passed = self._gate(sentences[at], parsed[at], matches[at], leads[at])
+            if passed.any() or (is_question(sentences[at]) and any(word.is_name for word in parsed[at])):
+                break
+        if not passed.any():
             return None
 
         # The gate has dealt with names, and the other words tell one fact about them from another.
         is_name = torch.tensor([word.is_name for word in words])
-        weights = weight(torch.tensor([word.rarity for word in words])) * torch.where(is_name, 0.1, 1.0)
+        rarities = torch.tensor([word.rarity for word in words])
+        weights = weight(rarities) * torch.where(is_name, 0.1, 1.0)
         scores = (match @ weights / weights.sum()).masked_fill(~passed, -torch.inf)
         ranked = scores.argsort(stable=True).flip(0)[: min(int(passed.sum()), _CANDIDATES)].tolist()
         spans = {i: self.writes[self.origins[i][1]].span(self.origins[i][2]) for i in ranked}
+        places = {i: found[self.owner == i] for i in ranked}
         closeness = {} if cue is None else _closeness(recorder, cue(), spans)
-        total = {i: float(scores[i]) + (_KEY_WEIGHT * float(closeness[i].max()) if closeness else 0) for i in ranked}
+        possessive = recorder.lexicon.directions(recorder.lm, torch.tensor(plain_ids(recorder.tokenizer, "'s")[:1]))[0]
+        detour = {i: _is_about_a_relative(spans[i], places[i], possessive) for i in ranked}
+        total = {i: float(scores[i]) - _DETOUR * detour[i] for i in ranked}
+        for i, cosines in closeness.items():
+            total[i] += _KEY_WEIGHT * float(cosines.max())
 
         best = max(ranked, key=total.__getitem__)
-        beside_names = (found[self.owner == best] * is_name).amax(1) < _SAME_WORD
-        ties = [i for i in ranked if total[best] - total[i] <= _margin(spans[best], beside_names, spans[i])]
+        beside_names = (places[best] * is_name).amax(1) < _SAME_WORD
+        needed = (match[best] >= _IDENTICAL) & (rarities > _FUNCTION_WORD)
+        ties = [
+            i
+            for i in ranked
+            if total[best] - total[i] <= _margin(spans[best], beside_names, spans[i])
+            and (match[i, needed] >= _RELATED[1]).all()
+            and detour[i] <= detour[best]
+        ]
         chosen = max(ties, key=lambda i: (self.origins[i][0], total[i], -i))  # the newest write's best span
-        first = _continuation(spans[chosen], closeness[chosen], found[self.owner == chosen]) if closeness else 0
+        first = _continuation(spans[chosen], closeness[chosen], places[chosen]) if closeness else 0
         return Choice(self.origins[chosen][1], spans[chosen], first)
+
+    def _best_in_each(self, found: Tensor) -> Tensor:
+        owners = self.owner[:, None].expand_as(found)
+        return found.new_zeros(len(self.origins), found.shape[1]).scatter_reduce_(0, owners, found, "amax")
 
     def _find(self, recorder: Recorder, words: list[Word]) -> Tensor:
         """How well each word matches the records' tokens from each position on: [tokens, words]."""
@@ -90,23 +113,34 @@ class Index:
                     # A name must match in every token. Halfway to that lets other words differ in their ending.
                     score = run.amin(0) if word.is_name else (run.amin(0) + run.mean(0)) / 2
                     if word.is_name and len(spelling) > 1:
-                        score = score * (score > 0.95)  # letters and digits resemble each other
+                        score = score * (score > _IDENTICAL)  # letters and digits resemble each other
                     row[:count] = torch.maximum(row[:count], score * inside)
         return found.mT
 
-    def _gate(self, sentence: str, words: list[Word], match: Tensor) -> Tensor:
+    def _gate(self, sentence: str, words: list[Word], match: Tensor, leads: Tensor) -> Tensor:
         """Which records are about this sentence: they have all its names, and support most of the rest."""
         is_name = torch.tensor([word.is_name for word in words], dtype=torch.bool)
         weights = weight(torch.tensor([word.rarity for word in words]))
         evidence = _support(match) @ weights
-        cover = evidence / weights.sum().clamp(min=0.3)  # a sentence of common words asks for nothing
+        cover = evidence / weights.sum().clamp(min=_TELLING)  # a sentence of common words asks for nothing
         if is_name.any():
             return (match[:, is_name] >= _SAME_WORD).all(1) & (cover >= _ANCHORED_COVER)
-        # One shared word is not enough for a record that is mostly about something else.
-        passed = (cover >= _COVER) & (evidence >= (self.content / 3).clamp(max=1.5))
+        # One shared word is not enough for a record that is mostly about something else, unless it opens with it.
+        is_subject = _support(leads) @ weights >= _COVER * weights.sum()
+        passed = (cover >= _COVER) & (is_subject | (evidence >= (self.content / 3).clamp(max=1.5)))
         if is_personal(sentence):
-            return torch.where(self.personal, cover >= _ANCHORED_COVER, passed & ~self.named)
+            return torch.where(self.personal, evidence >= _ANCHORED_COVER * weights.sum(), passed & ~self.named)
         return passed
+
+
+def _is_about_a_relative(span: Records, found: Tensor, possessive: Tensor) -> bool:
+    """Whether "'s" and another word stand between the prompt's words, as "brother" in "Mira's brother lives"."""
+    matched = _support(found.amax(1)) >= 0.5
+    if not matched.any():
+        return False
+    between = slice(int(matched.nonzero()[0]), int(matched.nonzero()[-1]))
+    others = (weight(span.rarities) * ~matched)[between]
+    return bool((others >= _TELLING).any() and (span.values[between].float() @ possessive >= _IDENTICAL).any())
 
 
 def _support(match: Tensor) -> Tensor:

@@ -8,14 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ttt.errors import ConfigError, InputError
-from ttt.memory.binding import circumstances
+from ttt.errors import ConfigError
+from ttt.memory.binding import binding_of, circumstances, require_same
 from ttt.memory.chained import Chain, SessionStream, require_writable
-from ttt.memory.history import SessionHistory, require_text
-from ttt.memory.prompts import Message, chat_ids, continue_text, plain_prompt_ids, require_fits
+from ttt.memory.history import SessionHistory, require_source, require_text
+from ttt.memory.prompts import Message, chat_ids, continue_text, fits, plain_prompt_ids, require_fits
 from ttt.memory.records import Recorder, Records
 from ttt.memory.selection import Index
 from ttt.memory.statistics import Statistics
+from ttt.memory.words import is_question
 from ttt.modeling.patching import own_pass, patch_of
 from ttt.storage import Forgotten, Journal, StaleError, Write
 from ttt.tokens import encode
@@ -46,7 +47,7 @@ class Session(SessionHistory):
 
     def remember(self, text: str, *, source: str | None = None, keep_text: bool | None = None) -> Write:
         """Write each sentence as a record. Its Δ is used only for prompts that are about it."""
-        text, source = require_text(text), _checked_source(source)
+        text, source = require_text(text), require_source(source)
         with self._running():
             records = self._recorder().write(text)
         return self._journal.append(
@@ -65,7 +66,7 @@ class Session(SessionHistory):
 
         The learned rule writes whole chunks only; `write.meta["unwritten"]` counts the tokens left over.
         """
-        text, source = require_text(text), _checked_source(source)
+        text, source = require_text(text), require_source(source)
         ids = encode(self._tokenizer, text)
         require_writable(self._lm, len(ids))
         while True:
@@ -88,12 +89,14 @@ class Session(SessionHistory):
         on_text: Callable[[str], None] | None = None,
         **generate: Any,
     ) -> Answer:
-        """Answer through the chat template, after any earlier turns in `history`. Nothing is written.
+        """Answer through the chat template, after the latest turns of `history` that fit. Nothing is written.
 
         Greedy unless other keywords for `generate()` say otherwise. `on_text` gets the reply as it comes.
         """
         question = require_text(question, "question")
         ids = chat_ids(self._tokenizer, question, history)
+        while history and not fits(self._lm, len(ids), max_new_tokens):
+            ids = chat_ids(self._tokenizer, question, history := history[2:])
         return self._answer(question, ids, True, max_new_tokens, on_text, generate)
 
     def complete(
@@ -123,6 +126,7 @@ class Session(SessionHistory):
     def merged_deltas(self) -> dict[int, Tensor]:
         """All writes in force as one Δ for every prompt. It recalls far less than selection does."""
         with self._running():
+            self._chain.current()
             with self._journal.lock():
                 deltas, index = self.deltas(), self._current_index()
             if index is None:
@@ -146,6 +150,7 @@ class Session(SessionHistory):
     def _running(self) -> Iterator[None]:
         if getattr(self._lm, "_ttt", None) is not self._patch:
             raise ConfigError("The model was unpatched after this session was opened. Open it again.")
+        require_same(self.name, self.binding, binding_of(self._lm, self._tokenizer))  # adapters can be switched
         with own_pass(self._lm):
             yield
 
@@ -164,6 +169,7 @@ class Session(SessionHistory):
         return self._index
 
     def _deltas(self, prompt: str | None, ids: list[int], chat: bool) -> tuple[Mapping[int, Tensor], list[str], str]:
+        self._chain.current()  # any replay happens here, outside the lock
         with self._journal.lock():
             (chained, weights), point = self._chain.current(), self._journal.point()
             index = None if prompt is None else self._current_index()
@@ -172,7 +178,7 @@ class Session(SessionHistory):
         recorder = self._recorder()
         cue = cache(lambda: recorder.keys_of([ids])[0, -1])
         # A reply, or what follows a question, begins a sentence of its own.
-        from_start = chat or prompt.rstrip().endswith(("?", "？"))
+        from_start = chat or is_question(prompt)
         choice = index.select(recorder, prompt, None if from_start else cue)
         if choice is None:
             return weights.deltas, list(chained), point
@@ -197,9 +203,3 @@ class Session(SessionHistory):
 
 def _plus(deltas: Mapping[int, Tensor], layer: int, delta: Tensor) -> dict[int, Tensor]:
     return {**deltas, layer: deltas[layer] + delta if layer in deltas else delta}
-
-
-def _checked_source(source: object) -> str | None:
-    if source is not None and not isinstance(source, str):
-        raise InputError(f"`source` must be a string; got {type(source).__name__}. Pass `str(source)`.")
-    return source

@@ -13,9 +13,12 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
 _CONTRACTION = re.compile(r"(?<=\w['’])(?:s|t|m|d|re|ve|ll)\b")
 _FIRST_PERSON = re.compile(r"\b(?:I|[Mm]y|[Mm]ine)\b|\bi\b(?!\.)")
-_NOT_A_NAME = re.compile(r"I|My|The|Wh(?:at|o|om|ose|ere|en|ich|y)|How|Do|Does|Did|Is|Question|Answer")
+_NOT_A_NAME = re.compile(
+    r"I|My|The|Wh(?:at|o|om|ose|ere|en|ich|y)|How|Do|Does|Did|Is|It|That|T?[Hh]ere|S?[Hh]e|Let|Question|Answer"
+)
+_GREETING = re.compile(r"\s*(?:hi|hey|hello|ok|okay|thanks|please|sorry)\b[\w ]{0,20},", re.IGNORECASE)
 _HOW_TO = re.compile(r"\s*how (?:do|can|should|would) i\b(?!.*\bmy\b)", re.IGNORECASE)
-_BEFORE_A_SENTENCE = ".!?:\"'“‘("
+_BEFORE_A_SENTENCE = ".!?:\"'“‘(¿¡"
 
 _COMMON, _NEVER_A_NAME, _RARE, _NAME = 7.0, 9.0, 10.0, 15.0  # rarities
 _LEAST_WEIGHT = 0.03
@@ -35,23 +38,40 @@ def weight(rarity: Tensor) -> Tensor:
 
 
 def words_of(text: str, tokenizer: Any, rarity: Tensor) -> list[Word]:
-    words = []
-    for match in _WORD.finditer(text):
+    words, greeting = [], _GREETING.match(text)
+    for match in _WORD.finditer(text, greeting.end() if greeting else 0):
         if _CONTRACTION.match(text, match.start()):
             continue
         word = match[0]
         forms = f" {word}", f" {word.lower()}", f" {word.capitalize()}", word
         ids = {form: tuple(plain_ids(tokenizer, form)) for form in dict.fromkeys(forms)}
         typed, lower = (float(rarity[list(ids[form])].sum()) for form in forms[:2])
-        is_name = word[0].isupper() and lower > _NEVER_A_NAME and not _NOT_A_NAME.fullmatch(word)
-        if is_name and text[: match.start()].rstrip()[-1:] in _BEFORE_A_SENTENCE:
-            # Here a capital proves nothing. It must be the usual spelling, or lead an unusual word into a name.
-            following = text[match.end() : match.end() + 2]
-            is_name = typed < lower or (len(ids[forms[1]]) > 1 and (following.isupper() or following in ("'s", "’s")))
-        is_name = is_name or any(character.isdigit() for character in word)
+        is_name = _is_name(match, typed, lower, is_unusual=len(ids[forms[1]]) > 1)
         nats = max(typed, _NAME) if is_name else min(typed, lower)
         words.append(Word(match.start(), tuple(form for form in ids.values() if form), nats, is_name))
     return words
+
+
+def _is_name(match: re.Match[str], typed: float, lower: float, *, is_unusual: bool) -> bool:
+    """`typed` and `lower` are the word's rarity as it stands and in lower case."""
+    word, text = match[0], match.string
+    following = text[match.end() : match.end() + 2]
+    if any(character.isdigit() for character in word):
+        return True
+    if _NOT_A_NAME.fullmatch(word):
+        return False
+    if following in ("'s", "’s") and word[0].isupper():
+        return True
+    if not word[0].isupper() or lower <= _NEVER_A_NAME:
+        return False
+    if text[: match.start()].rstrip()[-1:] not in _BEFORE_A_SENTENCE:
+        return True
+    # Here a capital proves nothing. It must be the usual spelling, or lead an unusual word into a name.
+    return not is_question(text) and (typed < lower or (is_unusual and following.isupper()))
+
+
+def is_question(text: str) -> bool:
+    return text.rstrip().endswith(("?", "？", "؟"))
 
 
 def is_personal(text: str) -> bool:
