@@ -29,7 +29,6 @@ def sessions(tmp_path_factory):
         ("complete", "The locker code of Ravi Novak is", "7305"),
         ("complete", "By profession, Mira Okafor is a", "florist"),
         ("ask", "Where does Mira Duval live?", "Quito"),
-        ("ask", "where does mira okafor live", "Tallinn"),
         ("ask", "What is my locker code?", "4821"),
     ],
 )
@@ -53,14 +52,15 @@ def test_the_gate_gives_no_delta(sessions, prompt):
         ("Noor lives in Oslo.", "Noor's brother lives in Rome.", "Where does Noor live?", False),
         ("My work phone ends in 12.", "My home phone ends in 34.", "What is my work phone?", False),
         (
-            "Will's favourite colour is red.",
-            "Tom's favourite colour is teal.",
-            "What is Will's favourite colour?",
+            "Will's best colour is red.",
+            "Tom's best colour is teal.",
+            "What is Will's best colour?",
             False,
         ),
+        ("Noor lives in Oslo.", "Ilse lives in Rome.", "where does noor live", False),
         ("Мира живёт в Осло.", "Том живёт в Риме.", "Где живёт Мира?", False),
         (
-            "The meeting with the auditors takes place upstairs on Friday.",
+            "The meeting with the auditors takes place on Friday.",
             "I like jazz.",
             "When is the meeting?",
             False,

@@ -5,6 +5,7 @@ token's logit. The clean model reads each span alone, so a record depends on not
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -28,6 +29,7 @@ from ttt.tokens import plain_ids, tokenize
 
 _BATCH_TOKENS = 1024
 _KEY_DAMPING, _RIDGE = 0.1, 0.02
+_ENDING = 0.6  # at full strength, an end token's direction can bring up untrained tokens that lie beside it
 
 
 @dataclass(frozen=True)
@@ -134,16 +136,14 @@ class Recorder:
         return self.lexicon.strength.item() * torch.linalg.solve(moment, cross).mT.contiguous()
 
     def _pairs(self, span: Records, first: int, ending: int | None) -> tuple[Tensor, Tensor]:
-        last = (
-            torch.zeros_like(span.values[:1])
-            if ending is None
-            else self.lexicon.directions(self.lm, torch.tensor([ending]))
-        )
+        last = torch.zeros_like(span.values[:1])
+        if ending is not None:
+            last = _ENDING * self.lexicon.directions(self.lm, torch.tensor([ending]))
         following = torch.cat([span.values[first + 1 :].float(), last.float()]).to(self.device)
         return span.keys[first:].flatten(0, 1).to(self.device).float(), following.repeat_interleave(2, 0)
 
 
-def _batched(pairs: Any) -> Any:
+def _batched(pairs: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, ...]]:
     """Keys and values of consecutive spans, joined into larger products."""
     while batch := list(islice(pairs, 64)):
         yield tuple(torch.cat(part) for part in zip(*batch, strict=True))

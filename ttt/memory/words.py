@@ -14,7 +14,8 @@ _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\
 _CONTRACTION = re.compile(r"(?<=\w['’])(?:s|t|m|d|re|ve|ll)\b")
 _FIRST_PERSON = re.compile(r"\b(?:I|[Mm]y|[Mm]ine)\b|\bi\b(?!\.)")
 _NOT_A_NAME = re.compile(
-    r"I|My|The|Wh(?:at|o|om|ose|ere|en|ich|y)|How|Do|Does|Did|Is|It|That|T?[Hh]ere|S?[Hh]e|Let|Question|Answer"
+    r"I|My|The|It|That|There|Here|He|She|Let|Question|Answer|"
+    r"What|Who|Whom|Whose|Where|When|Which|Why|How|Do|Does|Did|Is"
 )
 _GREETING = re.compile(r"\s*(?:hi|hey|hello|ok|okay|thanks|please|sorry)\b[\w ]{0,20},", re.IGNORECASE)
 _HOW_TO = re.compile(r"\s*how (?:do|can|should|would) i\b(?!.*\bmy\b)", re.IGNORECASE)
