@@ -7,7 +7,7 @@ import ttt
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACT, QUESTION = "My locker code is 4821.", "What is my locker code?"
 
-print(f"Loading {NAME}. Its first write takes a minute longer, once.")
+print(f"\nA user's memory on {NAME}")
 model = ttt.patch(ttt.load(NAME, dtype="float32"), ttt.TTTConfig(rule="ridge"))
 tokenizer = ttt.load_tokenizer(NAME)
 

@@ -1,8 +1,9 @@
 """The session commands that load a model."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -46,18 +47,23 @@ def open_session(
     revision = {"revision": binding["revision"]} if model is None and binding.get("revision") else {}
 
     models.quieten()
-    config = ttt.TTTConfig(**binding["settings"]) if binding else models.settings_for(source)
-    if binding and model not in (None, binding["model"]):
-        own = models.settings_for(source)  # another checkpoint may not fit the session's settings at all
-        config = config if (own.rule, own.layers) == (config.rule, config.layers) or _fits(source, config) else own
+    config = _settings(source, binding.get("settings"), revision)
     loaded = models.load_patched(source, config, models.placement(*where) | revision)
     return opened.session(name, loaded, ttt.load_tokenizer(source, **revision), keep_text=keep_text)
 
 
-def _fits(source: str, config: ttt.TTTConfig) -> bool:
+def _settings(source: str, stored: dict[str, Any] | None, revision: dict[str, str]) -> ttt.TTTConfig:
+    """The session's settings if the checkpoint can take them. Else its own, which the session then refuses."""
     from ttt.modeling.loading import load_config
 
-    return config.rule == "ridge" and max(config.layers or ()) < load_config(source).num_hidden_layers
+    if stored is None:
+        return models.settings_for(source)
+    checkpoint = load_config(source, **revision)
+    if stored["rule"] == "ridge":
+        fits = max(stored["layers"]) < checkpoint.num_hidden_layers
+    else:
+        fits = set(stored["layers"]) <= set(getattr(checkpoint, "ttt_layers", ()))
+    return ttt.TTTConfig(**stored) if fits else models.settings_for(source)
 
 
 def _given(text: str | None, file: Path | None, source: str | None) -> tuple[str, str | None]:
@@ -76,44 +82,33 @@ def print_written(write: Write) -> None:
         say(f"The last {write.meta['unwritten']:,} were not written: the learned rule writes whole chunks only.")
 
 
-def remember(
-    name: Name,
-    text: Text = None,
-    file: File = None,
-    source: Source = None,
-    keep_text: KeepText = None,
-    store: Folder = DEFAULT_STORE,
-    model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
-    json: Json = False,
-) -> None:
-    """Write facts to a session's memory, to be recalled later from the weights alone."""
-    text, source = _given(text, file, source)
-    session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
-    write = session.remember(text, source=source)
-    print_json(write.to_json()) if json else print_written(write)
+def _write_command(method: str, summary: str) -> Callable[..., None]:
+    """The command for a session's `remember` or `read`, which take the same options."""
+
+    def command(
+        name: Name,
+        text: Text = None,
+        file: File = None,
+        source: Source = None,
+        keep_text: KeepText = None,
+        store: Folder = DEFAULT_STORE,
+        model: Model = None,
+        device: models.Device = "auto",
+        dtype: models.Dtype = models.Precision.auto,
+        attention: models.Attention = "auto",
+        json: Json = False,
+    ) -> None:
+        text, source = _given(text, file, source)
+        session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
+        write = getattr(session, method)(text, source=source)
+        print_json(write.to_json()) if json else print_written(write)
+
+    command.__name__, command.__doc__ = method, summary
+    return command
 
 
-def read(
-    name: Name,
-    text: Text = None,
-    file: File = None,
-    source: Source = None,
-    keep_text: KeepText = None,
-    store: Folder = DEFAULT_STORE,
-    model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
-    json: Json = False,
-) -> None:
-    """Adapt a session to a long text, on top of what it has read. For facts, use `remember`."""
-    text, source = _given(text, file, source)
-    session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
-    write = session.read(text, source=source)
-    print_json(write.to_json()) if json else print_written(write)
+remember = _write_command("remember", "Write facts to a session's memory, to be recalled from the weights alone.")
+read = _write_command("read", "Adapt a session to a long text, on top of what it has read. For facts, use `remember`.")
 
 
 def ask(
