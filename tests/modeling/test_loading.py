@@ -127,6 +127,16 @@ def test_a_damaged_checkpoint(tmp_path, damage, message):
         ttt.load(tmp_path)
 
 
+def test_a_down_proj_that_is_replaced_while_loading(tmp_path, monkeypatch):
+    def patch_then_replace(model, config):  # as a quantiser does, between `__init__` and reading the weights
+        for layer in ttt.patch(model, config).model.layers:
+            layer.mlp.down_proj = torch.nn.Linear(48, 32, bias=False)
+
+    learned().save_pretrained(tmp_path)
+    monkeypatch.setattr("ttt.modeling.loading.patch", patch_then_replace)
+    assert_identical(call(ttt.load(tmp_path), tokens(1, 14))[0], call(learned(), tokens(1, 14))[0])
+
+
 def test_names_that_lead_nowhere(tmp_path):
     with pytest.raises(ttt.LoadError, match="not a folder"):
         ttt.load(tmp_path / "absent")

@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
 from ttt.modeling.families import require_family
-from ttt.modeling.patching import patch, refuse_tensor_parallelism
+from ttt.modeling.patching import hook_down_projections, patch, refuse_tensor_parallelism
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -129,6 +129,7 @@ def _from_pretrained(name: str, model_config: Any, config: TTTConfig | None, kwa
     model.__class__ = stock
     if config is not None:
         refuse_tensor_parallelism(model)
+        hook_down_projections(model)
     return model, info
 
 

@@ -64,7 +64,6 @@ def patch(model: Model, config: TTTConfig | None = None) -> Model:
             _add_parameters(layer, lm.config, config)
         state.handles += [
             layer.self_attn.register_forward_pre_hook(before_attention, with_kwargs=True),
-            layer.mlp.down_proj.register_forward_pre_hook(before_down_proj),
             layer.mlp.register_forward_hook(MLPHook(index, config), prepend=True, always_call=True),
         ]
     if config.rule == "learned":
@@ -76,7 +75,17 @@ def patch(model: Model, config: TTTConfig | None = None) -> Model:
         state.overrides += overrides
     _set_config_keys(lm, config.to_checkpoint())
     lm._ttt = state
+    hook_down_projections(lm)
     return model
+
+
+def hook_down_projections(lm: Any) -> None:
+    """Tap each adapted `down_proj` that is not tapped. A quantiser replaces them while a checkpoint loads."""
+    state = patch_of(lm)
+    for index in state.layers:
+        down_proj = lm.model.layers[index].mlp.down_proj
+        if before_down_proj not in down_proj._forward_pre_hooks.values():
+            state.handles.append(down_proj.register_forward_pre_hook(before_down_proj))
 
 
 def unpatch(model: Model) -> Model:
