@@ -1,4 +1,5 @@
 import random
+import unicodedata
 
 import pytest
 
@@ -13,6 +14,11 @@ CLEAN = "“Déjà vu,” said Zoë — twice.\n\nIt cost €5.\n"
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "a").write_bytes(CLEAN.replace("\n", newline).encode(encoding))
+    assert read_text(tmp_path / "a") == CLEAN
+
+
+def test_decomposed_accents(tmp_path):
+    (tmp_path / "a").write_bytes(unicodedata.normalize("NFD", CLEAN).encode())
     assert read_text(tmp_path / "a") == CLEAN
 
 

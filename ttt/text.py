@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 
 from ttt.errors import InputError
@@ -45,7 +46,12 @@ def read_text(path: str | Path) -> str:
         )
     if not text.strip():
         raise InputError(f"{name} is empty. Name a file that holds some text.")
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return normalised(text)
+
+
+def normalised(text: str) -> str:
+    """The text with "\\n" line ends, and accents composed (NFC), so that "ë" is one spelling however typed."""
+    return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text))
 
 
 def _decode(data: bytes) -> str | None:

@@ -4,12 +4,13 @@ from typing import Any
 
 from ttt.errors import InputError
 from ttt.storage import Forgotten, Journal, Snapshot, Tombstone, Write
+from ttt.text import normalised
 
 MAX_WRITE_CHARACTERS = 4_000_000
 
 
 def require_text(text: object, what: str = "text") -> str:
-    """The text with "\\n" line ends and no BOM. Refuses, at once, what cannot be written or asked."""
+    """The text, normalised as a file's is. Refuses, at once, what cannot be written or asked."""
     if not isinstance(text, str):
         raise InputError(f"The {what} must be a string; got {type(text).__name__}.")
     if len(text) > MAX_WRITE_CHARACTERS:
@@ -20,7 +21,7 @@ def require_text(text: object, what: str = "text") -> str:
         text.encode()
     except UnicodeEncodeError:
         raise InputError(f"The {what} holds bytes that are not valid Unicode. Pass it as UTF-8.") from None
-    if not (text := text.removeprefix("\ufeff").replace("\r\n", "\n")).strip():
+    if not (text := normalised(text.removeprefix("\ufeff"))).strip():
         raise InputError(f"The {what} is empty. Give some words.")
     return text
 
