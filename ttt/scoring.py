@@ -27,11 +27,11 @@ def losses(lm: Any, hidden: Tensor, labels: Tensor) -> Tensor:
 
 
 def losses_and_descents(
-    lm: Any, hidden: Tensor, labels: Tensor, outputs: Sequence[Tensor], weights: Tensor | None = None
+    lm: Any, hidden: Tensor, labels: Tensor, outputs: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Each label's loss and its prediction's entropy, and minus the gradient at each of `outputs`.
 
-    The gradient is that of the losses' sum, with `weights` [n] if given. No parameter's `.grad` changes.
+    The gradient is that of the losses' sum. No parameter's `.grad` changes.
     """
     found, entropies, upstream = [], [], []
     for states, wanted in _slices(hidden, labels):
@@ -44,11 +44,5 @@ def losses_and_descents(
         entropies.append(-log_p.mul_(p).sum(-1))
         descent = p.neg_().scatter_add_(1, wanted, p.new_ones(wanted.shape))  # one-hot minus p
         upstream.append(torch.autograd.grad(logits, states, descent.to(logits.dtype))[0])
-    total = torch.cat(upstream)
-    if weights is not None:
-        total = total * weights.to(total)[:, None]
-    return (
-        torch.cat(found),
-        torch.cat(entropies),
-        [widen(g) for g in torch.autograd.grad(hidden, outputs, total)],
-    )
+    descents = torch.autograd.grad(hidden, outputs, torch.cat(upstream))
+    return torch.cat(found), torch.cat(entropies), [widen(g) for g in descents]

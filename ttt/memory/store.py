@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Store:
     """The sessions in one folder, which the first write creates.
 
-    `keep_text` is the default for new sessions: whether a write also keeps its text.
+    With `keep_text=False`, sessions opened here keep no text, unless a session or a write asks for it.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, keep_text: bool = True) -> None:
