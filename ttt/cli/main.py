@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ttt.cli import evaluate, history, memory
+from ttt.cli import bench, evaluate, history, memory, train
 from ttt.cli.chat import chat
 from ttt.cli.output import note, say
 from ttt.cli.run import run
@@ -19,6 +19,8 @@ _command: Callable[..., None]
 for _command in (run, memory.remember, memory.read, memory.ask, chat):
     app.command()(_command)
 for _command in (history.log, history.snapshot, history.revert, history.forget, history.delete, history.verify):
+    app.command()(_command)
+for _command in (*train.COMMANDS, *bench.COMMANDS):
     app.command()(_command)
 app.add_typer(evaluate.app, name="eval")
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +12,10 @@ from ttt.memory.binding import binding_of, circumstances, require_same
 from ttt.memory.chained import Chain, SessionStream, require_writable
 from ttt.memory.history import SessionHistory, require_source, require_text
 from ttt.memory.prompts import Message, chat_ids, continue_text, fits, plain_prompt_ids, require_fits
+from ttt.memory.recalling import recall
 from ttt.memory.records import Recorder, Records
 from ttt.memory.selection import Index
 from ttt.memory.statistics import Statistics
-from ttt.memory.words import is_question
 from ttt.modeling.patching import own_pass, patch_of
 from ttt.storage import Forgotten, Journal, StaleError, Write
 from ttt.tokens import encode
@@ -176,14 +175,10 @@ class Session(SessionHistory):
         if prompt is None or index is None:
             return weights.deltas, list(chained), point
         recorder = self._recorder()
-        cue = cache(lambda: recorder.keys_of([ids])[0, -1])
-        # A reply, or what follows a question, begins a sentence of its own.
-        from_start = chat or is_question(prompt)
-        choice = index.select(recorder, prompt, None if from_start else cue)
-        if choice is None:
+        found = recall(index, recorder, prompt, ids, chat)
+        if found is None:
             return weights.deltas, list(chained), point
-        delta = recorder.delta(choice.span, cue(), choice.first, self._tokenizer.eos_token_id if chat else None)
-        return _plus(weights.deltas, recorder.layer, delta), [choice.write_id, *chained], point
+        return _plus(weights.deltas, recorder.layer, found.delta), [found.write_id, *chained], point
 
     def _answer(
         self,

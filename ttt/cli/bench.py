@@ -1,0 +1,5 @@
+"""`ttt bench`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

@@ -1,0 +1,5 @@
+"""`ttt train`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

@@ -1,0 +1,28 @@
+"""From a prompt and the records in force to the Δ that the prompt gets."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+
+from ttt.memory.records import Recorder
+from ttt.memory.selection import Index
+from ttt.memory.words import is_question
+
+
+@dataclass(frozen=True)
+class Recalled:
+    write_id: str
+    delta: Tensor  # [d, f], at the recorder's layer
+
+
+def recall(index: Index, recorder: Recorder, prompt: str, ids: list[int], chat: bool) -> Recalled | None:
+    """Select a record for `prompt`, whose tokens are `ids`, and solve for its Δ. Call it inside `own_pass`."""
+    cue = cache(lambda: recorder.keys_of([ids])[0, -1])
+    # A reply, or what follows a question, begins a sentence of its own.
+    from_start = chat or is_question(prompt)
+    choice = index.select(recorder, prompt, None if from_start else cue)
+    if choice is None:
+        return None
+    ending = recorder.tokenizer.eos_token_id if chat else None
+    return Recalled(choice.write_id, recorder.delta(choice.span, cue(), choice.first, ending))
