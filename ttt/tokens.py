@@ -12,6 +12,8 @@ from ttt.errors import InputError
 # A tokenizer keeps a call's options on itself, so threads take turns.
 _lock = threading.RLock()
 
+AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}  # text that spells a special token stays text
+
 
 def tokenize(tokenizer: Any, text: str | list[str], **options: Any) -> Any:
     with _lock:
@@ -30,7 +32,7 @@ def start_ids(tokenizer: Any) -> list[int]:
 
 def plain_ids(tokenizer: Any, text: str) -> list[int]:
     """The text's own tokens. Text that spells a special token stays text."""
-    return tokenize(tokenizer, text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    return tokenize(tokenizer, text, **AS_TEXT)["input_ids"]
 
 
 def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:

@@ -8,12 +8,17 @@ from torch import Tensor
 from ttt.memory.records import Recorder
 from ttt.memory.selection import Index
 from ttt.memory.words import is_question
+from ttt.rules.delta import Factors
 
 
 @dataclass(frozen=True)
 class Recalled:
     write_id: str
-    delta: Tensor  # [d, f], at the recorder's layer
+    factors: Factors  # at the recorder's layer
+
+    @property
+    def delta(self) -> Tensor:
+        return self.factors.dense()
 
 
 def recall(index: Index, recorder: Recorder, prompt: str, ids: list[int], chat: bool) -> Recalled | None:

@@ -6,8 +6,10 @@ statistic over a session's records, so one record's score does not depend on ano
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ttt.memory.records import Recorder, Records
@@ -39,11 +41,12 @@ class Index:
     def __init__(self, writes: dict[str, Records]) -> None:
         self.writes = writes
         parts = list(writes.values())
-        self.values = torch.cat([records.values for records in parts]).float()
+        self.directions, self.codes = _distinct(torch.cat([records.values for records in parts]))
         self.named = torch.cat([records.named for records in parts])
         self.personal = torch.cat([records.personal for records in parts])
         self.origins = [(age, id, i) for age, id in enumerate(writes) for i in range(len(writes[id].lengths))]
-        self.owner = torch.repeat_interleave(torch.cat([records.lengths for records in parts]))  # of each token
+        lengths = torch.cat([records.lengths for records in parts])
+        self.owner, self.edges = torch.repeat_interleave(lengths), [0, *lengths.cumsum(0).tolist()]
         weights = weight(torch.cat([records.rarities for records in parts]))
         self.leading = torch.arange(len(self.owner)) - torch.searchsorted(self.owner, self.owner) < _LEADING
         self.content = torch.zeros(len(self.origins)).index_add_(0, self.owner, weights)
@@ -51,7 +54,7 @@ class Index:
     def select(self, recorder: Recorder, prompt: str, cue: Callable[[], Tensor] | None) -> Choice | None:
         """`cue` gives the key at the prompt's last token, if the answer is to continue it mid-sentence."""
         sentences = split_spans(prompt[-_CHARACTERS:])[-_SENTENCES:]
-        parsed = [words_of(sentence, recorder.tokenizer, recorder.lexicon.rarity) for sentence in sentences]
+        parsed = words_of(sentences, recorder.tokenizer, recorder.lexicon.rarity)
         words = [word for sentence in parsed for word in sentence]
         if not words:
             return None
@@ -72,8 +75,8 @@ class Index:
         weights = weight(rarities) * torch.where(is_name, 0.1, 1.0)
         scores = (match @ weights / weights.sum()).masked_fill(~passed, -torch.inf)
         ranked = scores.argsort(stable=True).flip(0)[: min(int(passed.sum()), _CANDIDATES)].tolist()
-        spans = {i: self.writes[self.origins[i][1]].span(self.origins[i][2]) for i in ranked}
-        places = {i: found[self.owner == i] for i in ranked}
+        spans = self._spans(ranked)
+        places = {i: found[self.edges[i] : self.edges[i + 1]] for i in ranked}
         closeness = {} if cue is None else _closeness(recorder, cue(), spans)
         possessive = recorder.lexicon.directions(recorder.lm, torch.tensor(plain_ids(recorder.tokenizer, "'s")[:1]))[0]
         detour = {i: _is_about_a_relative(spans[i], places[i], possessive) for i in ranked}
@@ -95,6 +98,13 @@ class Index:
         first = _continuation(spans[chosen], closeness[chosen], places[chosen]) if closeness else 0
         return Choice(self.origins[chosen][1], spans[chosen], first)
 
+    def _spans(self, wanted: list[int]) -> dict[int, Records]:
+        spans = {}
+        for id, group in groupby(sorted(wanted), lambda i: self.origins[i][1]):
+            own = list(group)
+            spans.update(zip(own, self.writes[id].spans([self.origins[i][2] for i in own]), strict=True))
+        return {i: spans[i] for i in wanted}
+
     def _best_in_each(self, found: Tensor) -> Tensor:
         owners = self.owner[:, None].expand_as(found)
         return found.new_zeros(len(self.origins), found.shape[1]).scatter_reduce_(0, owners, found, "amax")
@@ -103,8 +113,8 @@ class Index:
         """How well each word matches the records' tokens from each position on: [tokens, words]."""
         ids = sorted({token for word in words for spelling in word.spellings for token in spelling})
         directions = recorder.lexicon.directions(recorder.lm, torch.tensor(ids))
-        cosines = dict(zip(ids, directions @ self.values.mT, strict=True))
-        found = torch.zeros(len(words), len(self.values))
+        cosines = dict(zip(ids, (directions @ self.directions.mT).index_select(1, self.codes), strict=True))
+        found = torch.zeros(len(words), len(self.codes))
         for row, word in zip(found, words, strict=True):
             for spelling in word.spellings:
                 if (count := len(row) - len(spelling) + 1) > 0:
@@ -133,6 +143,15 @@ class Index:
         return passed
 
 
+def _distinct(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of `values`, in fp32, and which of them each row is. A 64-bit hash tells them apart."""
+    words = F.pad(values, (0, -values.shape[1] % 4)).view(torch.int64)
+    odd = torch.randint(2**62, words.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 + 1
+    hashes, codes = (words * odd).sum(1).unique(return_inverse=True)
+    rows = torch.empty_like(hashes).scatter_(0, codes, torch.arange(len(codes)))
+    return values[rows].float(), codes
+
+
 def _is_about_a_relative(span: Records, found: Tensor, possessive: Tensor) -> bool:
     """Whether "'s" and another word stand between the prompt's words, as "brother" in "Mira's brother lives"."""
     matched = _support(found.amax(1)) >= 0.5
@@ -150,7 +169,7 @@ def _support(match: Tensor) -> Tensor:
 
 def _closeness(recorder: Recorder, cue: Tensor, spans: dict[int, Records]) -> dict[int, Tensor]:
     """The whitened cosine between the prompt's last key and each span's key at each token."""
-    keys = torch.cat([cue.float()[None], *(span.keys[:, 0].to(cue.device).float() for span in spans.values())])
+    keys = torch.cat([cue.float()[None], *(span.keys[:][:, 0].to(cue.device).float() for span in spans.values())])
     spread = keys @ recorder.inverse
     norms = (spread * keys).sum(-1).clamp(min=1e-20).sqrt()
     cosines = (spread[1:] @ keys[0] / (norms[1:] * norms[0])).cpu()

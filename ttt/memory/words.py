@@ -1,12 +1,13 @@
 """The words of a prompt or a span: how much each says, and which ones name somebody or something."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from ttt.tokens import plain_ids
+from ttt.tokens import AS_TEXT, tokenize
 
 # Scripts that are written without spaces count each character as a word.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -38,19 +39,32 @@ def weight(rarity: Tensor) -> Tensor:
     return ((rarity.float() - _COMMON) / (_RARE - _COMMON)).clamp(_LEAST_WEIGHT, 1) * (rarity > 0)
 
 
-def words_of(text: str, tokenizer: Any, rarity: Tensor) -> list[Word]:
-    words, greeting = [], _GREETING.match(text)
-    for match in _WORD.finditer(text, greeting.end() if greeting else 0):
-        if _CONTRACTION.match(text, match.start()):
-            continue
-        word = match[0]
-        forms = f" {word}", f" {word.lower()}", f" {word.capitalize()}", word
-        ids = {form: tuple(plain_ids(tokenizer, form)) for form in dict.fromkeys(forms)}
-        typed, lower = (float(rarity[list(ids[form])].sum()) for form in forms[:2])
-        is_name = _is_name(match, typed, lower, is_unusual=len(ids[forms[1]]) > 1)
-        nats = max(typed, _NAME) if is_name else min(typed, lower)
-        words.append(Word(match.start(), tuple(form for form in ids.values() if form), nats, is_name))
-    return words
+def words_of(texts: Sequence[str], tokenizer: Any, rarity: Tensor) -> list[list[Word]]:
+    """Each text's words. A word that stands in them many times is tokenised once."""
+    found = [list(_matches(text)) for text in texts]
+    forms = {
+        word: (f" {word}", f" {word.lower()}", f" {word.capitalize()}", word)
+        for word in {match[0] for matches in found for match in matches}
+    }
+    distinct, rarities = list({form for own in forms.values() for form in own}), rarity.numpy()
+    encoded = tokenize(tokenizer, distinct, **AS_TEXT)["input_ids"] if distinct else []
+    ids = {form: tuple(row) for form, row in zip(distinct, encoded, strict=True)}
+    nats = {form: float(rarities[row].sum()) for form, row in zip(distinct, encoded, strict=True)}
+
+    def described(match: re.Match[str]) -> Word:
+        own = forms[match[0]]
+        typed, lower = nats[own[0]], nats[own[1]]
+        is_name = _is_name(match, typed, lower, is_unusual=len(ids[own[1]]) > 1)
+        spellings = tuple(ids[form] for form in dict.fromkeys(own) if ids[form])
+        return Word(match.start(), spellings, max(typed, _NAME) if is_name else min(typed, lower), is_name)
+
+    return [[described(match) for match in matches] for matches in found]
+
+
+def _matches(text: str) -> Iterator[re.Match[str]]:
+    greeting = _GREETING.match(text)
+    matches = _WORD.finditer(text, greeting.end() if greeting else 0)
+    return (match for match in matches if not _CONTRACTION.match(text, match.start()))
 
 
 def _is_name(match: re.Match[str], typed: float, lower: float, *, is_unusual: bool) -> bool:

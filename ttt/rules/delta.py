@@ -1,6 +1,7 @@
 """What every rule does with Δ [d, f]: read from it, and add a write to it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,6 +18,21 @@ def full_precision(device: torch.device) -> AbstractContextManager[object]:
 def widen(tensor: Tensor) -> Tensor:
     """`tensor` in at least fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A Δ of rank r, as valuesᵀ keys. A leading dimension, if there is one, gives each row of a batch its own."""
+
+    values: Tensor  # [..., r, d]
+    keys: Tensor  # [..., r, f]
+
+    def dense(self) -> Tensor:
+        with full_precision(self.keys.device):
+            return self.values.mT @ self.keys
+
+    def read(self, keys: Tensor) -> Tensor:
+        return read(read(keys, self.keys), self.values.mT)
 
 
 def read(keys: Tensor, delta: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ttt.rules.delta import full_precision
+from ttt.rules.delta import Factors, full_precision
 
 # Chosen on two books with SmolLM2-135M; docs/results.md has the method.
 KEY_DAMPING = 1.0  # whitening the keys further writes more noise than signal
@@ -59,11 +59,16 @@ def solve(keys: Tensor, values: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor
 
 def fit(keys: Tensor, values: Tensor, inverse: Tensor, ridge: float) -> Tensor:
     """Δ = Vᵀ (Z P Zᵀ + λ I)⁻¹ Z P, which all but interpolates: λ is `ridge` times the median of diag Z P Zᵀ."""
+    return fit_factors(keys, values, inverse, ridge).dense()
+
+
+def fit_factors(keys: Tensor, values: Tensor, inverse: Tensor, ridge: float) -> Factors:
+    """`fit`, with Δ left in its two factors."""
     with full_precision(keys.device):
         spread = keys @ inverse
         gram = spread @ keys.mT
         gram.diagonal().add_((ridge * gram.diagonal().median()).clamp(min=1e-20))
-        return values.mT @ torch.linalg.solve(gram, spread)
+        return Factors(values, torch.linalg.solve(gram, spread))
 
 
 def fade(delta: Tensor, inverse: Tensor, initial: Tensor, kept: float) -> tuple[Tensor, Tensor]:
