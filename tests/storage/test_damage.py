@@ -145,23 +145,23 @@ def test_stray_files_are_named_and_left(path, id):
 
 def test_a_newer_store_is_refused(path, journal, id):
     folder = Folder(path)
-    (path / "store.json").write_text('{"format": "inplace-ttt store", "version": 2}')
+    (path / "store.json").write_text('{"format": "inplace-ttt store", "version": 3}')
     before = contents(path)
     for call in (lambda: Folder(path), lambda: remember(journal, "a"), lambda: folder.delete("mira")):
-        with pytest.raises(VersionError, match=r"format 2.*Upgrade"):
+        with pytest.raises(VersionError, match=r"format 3.*Upgrade"):
             call()
     assert contents(path) == before
 
 
 def test_a_newer_journal_is_refused(path, id):
-    run_sql(path, "PRAGMA user_version = 2")
-    with pytest.raises(VersionError, match="format 2"):
+    run_sql(path, "PRAGMA user_version = 3")
+    with pytest.raises(VersionError, match="format 3"):
         open_journal(path)
 
 
 def test_an_entry_of_a_later_release_is_refused(path, journal, id):
-    entry = '{"op":"approve"}'
+    entry = '{"op":"graft"}'
     link = chain.files.digest((journal.revision() + entry).encode())
     chain.save(session_folder(path) / "journal.sqlite", [(4, entry, link)])
-    with pytest.raises(VersionError, match="'approve' in entry 4"):
+    with pytest.raises(VersionError, match="'graft' in entry 4"):
         open_journal(path)

@@ -51,11 +51,13 @@ def extend(history: History, entry: Json, rows: list[Row]) -> list[str]:
     return obsolete
 
 
-def save(path: Path, rows: list[Row]) -> None:
-    """Add all the rows durably, or none."""
+def save(path: Path, rows: list[Row], *, upgrade: bool = False) -> None:
+    """Add all the rows durably, or none. With `upgrade`, the journal becomes one of this format with them."""
     with _connect(path) as db, db:
         db.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
         db.execute("UPDATE tip SET seq = ?, hash = ?", (rows[-1][0], rows[-1][2]))
+        if upgrade:
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 def load(path: Path, known: History) -> History:

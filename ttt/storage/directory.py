@@ -15,6 +15,7 @@ from ttt.storage.root import SESSIONS, Root
 from ttt.storage.values import Json
 
 NAME, JOURNAL, WRITES, PENDING = "name", "journal.sqlite", "writes", "pending"
+_KEEP_FORMAT = ("snapshot", "revert", "forget", "replay")  # every release reads these, so they upgrade no store
 
 
 class SessionDirectory:
@@ -66,6 +67,7 @@ class SessionDirectory:
             chain.create(scratch / JOURNAL, first)
             files.sync(scratch)
 
+        self.root.upgrade()
         while not self.lock.attached:
             self.root.publish(self.path, build, unless=self.path.exists)
             self.lock.attach()
@@ -82,7 +84,9 @@ class SessionDirectory:
         """Record `entry`, with new files for its write by role, and drop the states no longer needed."""
         self._refresh()
         history, rows = self.history, list[chain.Row]()
-        erasing = entry["op"] == "forget"
+        erasing, upgrading = entry["op"] == "forget", entry["op"] not in _KEEP_FORMAT
+        if upgrading:
+            self.root.upgrade()
         if not erasing:
             self.root.fill_reserve()  # nothing but an erasure may use the last of the disk
         try:
@@ -93,7 +97,7 @@ class SessionDirectory:
             obsolete = chain.extend(history, entry, rows)
             if unneeded := history.unneeded_states():
                 obsolete += chain.extend(history, {"op": "drop", "ids": unneeded}, rows)
-            chain.save(self.path / JOURNAL, rows)
+            chain.save(self.path / JOURNAL, rows, upgrade=upgrading)
         except BaseException:
             self.history = History()
             self.lock.epoch += 1

@@ -11,7 +11,7 @@ from ttt.storage import files
 from ttt.storage.errors import DamagedError, DiskFullError, StoreError, VersionError, explained
 from ttt.storage.locks import lock_for
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_NAME = "inplace-ttt store"
 MARKER, RESERVE, SESSIONS, SHARED = "store.json", "reserve", "sessions", "shared"
 SCRATCH_PREFIX = ".ttt-scratch-"
@@ -29,6 +29,10 @@ class Root:
 
     def exists(self) -> bool:
         """True for a store, False for an empty or missing folder. Anything else raises."""
+        return self.version() > 0
+
+    def version(self) -> int:
+        """The store's format, or 0 for an empty or missing folder. Anything else raises."""
         try:
             names = {name for name in files.names_in(self.path) if not name.startswith(SCRATCH_PREFIX)}
         except NotADirectoryError:
@@ -36,7 +40,7 @@ class Root:
                 f"{str(self.path)!r} is a file, or lies under one, but a store is a folder. Name a folder."
             ) from None
         if not names:
-            return False
+            return 0
         marker = self.path / MARKER
         if not marker.is_file():
             if RESERVE in names and names <= {RESERVE, SESSIONS, SHARED}:
@@ -53,11 +57,24 @@ class Root:
             raise DamagedError(marker, "it does not give the store's format and version")
         if version > FORMAT_VERSION:
             raise VersionError(self.path, f"format {version}, and this release reads up to {FORMAT_VERSION}")
-        return True
+        return version
+
+    def upgrade(self) -> None:
+        """Create the store, or mark it as of this format, so that an earlier release refuses it."""
+        if self.version() < FORMAT_VERSION:
+            files.make_folder(self.path)
+            with self._scratch() as scratch:
+                if not self.exists():
+                    self.path.chmod(0o700)
+                marker = {"format": FORMAT_NAME, "version": FORMAT_VERSION}
+                files.write(scratch, json.dumps(marker).encode() + b"\n")
+                files.move(scratch, self.path / MARKER)
 
     def publish(self, target: Path, build: Callable[[Path], None], *, unless: Callable[[], object]) -> None:
         """Make `target` appear whole, as `build` makes it at a scratch path, `unless` another was first."""
-        self._create()
+        if not self.exists():
+            self.upgrade()
+        self.fill_reserve()
         with self._scratch() as scratch:
             if not unless():
                 files.make_folder(target.parent)
@@ -92,17 +109,6 @@ class Root:
             with suppress(OSError):
                 files.sync(self.path)  # some file systems free the blocks only now
             erase()
-
-    def _create(self) -> None:
-        if not self.exists():
-            files.make_folder(self.path)
-            with self._scratch() as scratch:
-                if not self.exists():
-                    self.path.chmod(0o700)
-                    marker = {"format": FORMAT_NAME, "version": FORMAT_VERSION}
-                    files.write(scratch, json.dumps(marker).encode() + b"\n")
-                    files.move(scratch, self.path / MARKER)
-        self.fill_reserve()
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
