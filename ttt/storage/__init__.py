@@ -3,11 +3,14 @@
 `docs/store-format.md` describes the files.
 """
 
+from ttt.storage.archive import Archive
 from ttt.storage.errors import (
+    ArchiveError,
     BindingError,
     DamagedError,
     DependentsError,
     DiskFullError,
+    ExistsError,
     NotFoundError,
     StaleError,
     StoreError,
@@ -16,21 +19,27 @@ from ttt.storage.errors import (
 from ttt.storage.folder import Folder
 from ttt.storage.journal import Journal
 from ttt.storage.names import check_name
+from ttt.storage.points import Point, parse_time
 from ttt.storage.root import FORMAT_VERSION
-from ttt.storage.values import Forgotten, Kind, Problem, Report, Snapshot, Tombstone, Write
+from ttt.storage.values import Forgotten, Kind, Problem, Refusal, Report, Snapshot, Tombstone, Write
 
 __all__ = [
     "FORMAT_VERSION",
+    "Archive",
+    "ArchiveError",
     "BindingError",
     "DamagedError",
     "DependentsError",
     "DiskFullError",
+    "ExistsError",
     "Folder",
     "Forgotten",
     "Journal",
     "Kind",
     "NotFoundError",
+    "Point",
     "Problem",
+    "Refusal",
     "Report",
     "Snapshot",
     "StaleError",
@@ -39,4 +48,5 @@ __all__ = [
     "VersionError",
     "Write",
     "check_name",
+    "parse_time",
 ]

@@ -7,7 +7,7 @@ pages or its rollback journal, and it leaves the chain as valid as it was.
 import errno
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -33,9 +33,7 @@ COMMIT;
 Row = tuple[int, str, str]
 
 
-def create(path: Path, first: Json) -> None:
-    rows: list[Row] = []
-    extend(History(), first, rows)
+def create(path: Path, rows: list[Row]) -> None:
     files.write(path, b"")  # SQLite gives its rollback journal the permissions of this file
     with _connect(path) as db:
         db.executescript(_SCHEMA)
@@ -44,7 +42,7 @@ def create(path: Path, first: Json) -> None:
 
 def extend(history: History, entry: Json, rows: list[Row]) -> list[str]:
     """Apply a new entry to `history`, add its row to `rows`, and return the files that it makes obsolete."""
-    text = json.dumps(entry | {"time": datetime.now(UTC).isoformat()}, separators=(",", ":"))
+    text = json.dumps(entry | {"time": entry.get("time") or datetime.now(UTC).isoformat()}, separators=(",", ":"))
     obsolete = history.apply(json.loads(text))
     history.hash = _link(history.hash, text)
     rows.append((history.seq, text, history.hash))
@@ -72,21 +70,32 @@ def load(path: Path, known: History) -> History:
             raise DamagedError(path, "the file is empty, cut short or not a journal", REMEDY)
         last = db.execute("SELECT hash FROM entries WHERE seq = ?", (known.seq,)).fetchone()
         history = known if last == (known.hash,) else History()
-        for seq, text, link in db.execute("SELECT * FROM entries WHERE seq > ? ORDER BY seq", (history.seq,)):
-            if seq != history.seq + 1:
-                raise DamagedError(path, f"entry {history.seq + 1} is missing", REMEDY)
-            if not isinstance(text, str) or link != _link(history.hash, text):
-                raise DamagedError(path, f"entry {seq} was changed or moved", REMEDY)
-            try:
-                history.apply(json.loads(text))
-            except NotImplementedError as unknown:
-                raise VersionError(path, f"{str(unknown)!r} in entry {seq}") from None
-            except (ValueError, KeyError, TypeError):
-                raise DamagedError(path, f"entry {seq} makes no sense", REMEDY) from None
-            history.hash = link
+        follow(path, history, db.execute("SELECT * FROM entries WHERE seq > ? ORDER BY seq", (history.seq,)))
         if not history.seq or db.execute("SELECT * FROM tip").fetchall() != [(history.seq, history.hash)]:
             raise DamagedError(path, f"entry {history.seq + 1} is missing, or the tip was changed", REMEDY)
     return history
+
+
+def follow(path: Path, history: History, rows: Iterable[Row]) -> None:
+    """Check that the rows, which come from `path`, continue `history`, and apply them to it."""
+    for seq, text, link in rows:
+        if seq != history.seq + 1:
+            raise DamagedError(path, f"entry {history.seq + 1} is missing", REMEDY)
+        if not isinstance(text, str) or link != _link(history.hash, text):
+            raise DamagedError(path, f"entry {seq} was changed or moved", REMEDY)
+        try:
+            history.apply(json.loads(text))
+        except NotImplementedError as unknown:
+            raise VersionError(path, f"{str(unknown)!r} in entry {seq}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise DamagedError(path, f"entry {seq} makes no sense", REMEDY) from None
+        history.hash = link
+
+
+def rows_of(path: Path, limit: int = -1) -> list[Row]:
+    """The file's first rows, unchecked."""
+    with _connect(path) as db:
+        return db.execute("SELECT * FROM entries ORDER BY seq LIMIT ?", (limit,)).fetchall()
 
 
 def check_pages(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -59,19 +59,31 @@ class SessionDirectory:
 
     def create(self, name: str, binding: Json) -> None:
         """Put the session on disk, or join the one that another process has just put there."""
+        rows: list[chain.Row] = []
+        chain.extend(
+            History(), {"op": "create", "name": name, "binding": binding, "nonce": secrets.token_hex(16)}, rows
+        )
+        while not self.lock.attached:
+            self.install(name, rows, ())
+            self.lock.attach()
+        self._refresh()
+
+    def install(self, name: str, rows: list[chain.Row], contents: Iterable[tuple[str, bytes]]) -> bool:
+        """Make the session appear whole, with these entries and named files. False if it was there already."""
 
         def build(scratch: Path) -> None:
             files.make_folder(scratch)
             files.write(scratch / NAME, name.encode())
-            first = {"op": "create", "name": name, "binding": binding, "nonce": secrets.token_hex(16)}
-            chain.create(scratch / JOURNAL, first)
+            chain.create(scratch / JOURNAL, rows)
+            for file, data in contents:
+                files.make_folder(scratch / WRITES)
+                files.write(scratch / WRITES / file, data)
+            if (scratch / WRITES).exists():
+                files.sync(scratch / WRITES)
             files.sync(scratch)
 
         self.root.upgrade()
-        while not self.lock.attached:
-            self.root.publish(self.path, build, unless=self.path.exists)
-            self.lock.attach()
-        self._refresh()
+        return self.root.publish(self.path, build, unless=self.path.exists)
 
     def details(self, node: Node) -> Json:
         """A write's salt, text, source, token count and meta."""
@@ -79,6 +91,9 @@ class SessionDirectory:
 
     def tensors(self, node: Node, role: str) -> bytes:
         return self._read(node, role, bytes.fromhex(self.details(node)["salt"]))
+
+    def file(self, node: Node, role: str) -> bytes:
+        return self._read(node, role, b"") if role == "details" else self.tensors(node, role)
 
     def commit(self, entry: Json, contents: dict[str, bytes] | None = None, salt: str = "") -> None:
         """Record `entry`, with new files for its write by role, and drop the states no longer needed."""

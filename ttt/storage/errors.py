@@ -24,6 +24,20 @@ class BindingError(StoreError):
     """The session was created for another model or other settings after this journal was opened."""
 
 
+class ExistsError(StoreError):
+    """A branch or an import would overwrite a session."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+
+    def __str__(self) -> str:
+        return f"The store already has a session {self.args[0]!r}, and none is ever overwritten. Choose another name."
+
+
+class ArchiveError(StoreError):
+    """An exported session cannot be imported. The store is as it was."""
+
+
 class DiskFullError(StoreError):
     """There was no room for a change."""
 

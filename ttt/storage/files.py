@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from ttt.storage.errors import DamagedError
+from ttt.storage.errors import DamagedError, StoreError, explained
 
 
 def digest(data: bytes, salt: bytes = b"") -> str:
@@ -59,6 +62,26 @@ def move(source: Path, target: Path) -> None:
     source.rename(target)
     for folder in {source.parent, target.parent}:
         sync(folder)
+
+
+def require_new(target: Path) -> None:
+    """Refuse a place for an export that is taken. An empty folder is not."""
+    with explained(target):
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise StoreError(f"{str(target)!r} exists, and an export overwrites nothing. Choose another path.")
+
+
+@contextmanager
+def appearing(target: Path) -> Iterator[Path]:
+    """A path at which to build a file or a folder outside the store. It then takes `target`'s place, or goes."""
+    partial = target.absolute().parent / f".ttt-{secrets.token_hex(4)}.partial"
+    with explained(target):
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(target)
+        finally:
+            remove(partial)
 
 
 def remove(path: Path) -> None:

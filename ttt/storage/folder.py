@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from ttt.storage import files, shared
+from ttt.storage import branches, files, shared
+from ttt.storage.archive import Archive
 from ttt.storage.directory import PENDING, SessionDirectory, directories, no_such_session, session_names
-from ttt.storage.errors import NotFoundError, StoreError, explained
+from ttt.storage.errors import ExistsError, NotFoundError, StoreError, explained
 from ttt.storage.journal import Journal
 from ttt.storage.names import check_name, file_name
 from ttt.storage.root import SESSIONS, Root
@@ -55,9 +56,37 @@ class Folder:
                     if not directory.lock.in_place():
                         directory.lock.detach()  # a caller that holds the lock now sees no session
 
-    def has_shared(self, key: str) -> bool:
+    def copies(self, name: str) -> tuple[list[str], dict[str, list[str]]]:
+        """The ids that have files in a session, even a damaged one, and the other sessions' copies of them."""
+        check_name(name)
+        directory = SessionDirectory(self._root, file_name(name))
         with explained(self.path):
-            return self._root.exists() and shared.find(self._root, key) is not None
+            ids = branches.ids_on_disk(directory)
+            with suppress(StoreError), directory.opened():
+                if not directory.history.branched:
+                    return ids, {}
+            return ids, branches.copies(directory, ids)
+
+    def adopt(self, archive: Archive, name: str, binding: Json, shared_keys: dict[str, str]) -> None:
+        """Import a session. `shared_keys` maps the key of each of its shared files to the key to have here."""
+        check_name(name)
+        directory = SessionDirectory(self._root, file_name(name))
+        with explained(self.path):
+            if directory.path.exists():
+                raise ExistsError(name)
+            for theirs, ours in shared_keys.items():
+                shared.add(self._root, ours, archive.shared(theirs))
+            branched = branches.tell_relatives(self._root, archive.history.nonce)
+            if not directory.install(name, archive.rows_as(name, binding, branched), archive.contents()):
+                raise ExistsError(name)
+
+    def shared_digest(self, key: str) -> str | None:
+        with explained(self.path):
+            path = shared.find(self._root, key) if self._root.exists() else None
+        return None if path is None else shared.digest_of(path)
+
+    def has_shared(self, key: str) -> bool:
+        return self.shared_digest(key) is not None
 
     def shared(self, key: str, make: Callable[[], bytes] | None = None) -> bytes:
         """A file that a model's sessions share. If there is none, `make` gives it; the first writer wins."""

@@ -27,6 +27,11 @@ class FolderLock:
         """Whether the holder has the folder. If not, the folder did not exist when the lock was taken."""
         return self._descriptor is not None
 
+    @property
+    def nested(self) -> bool:
+        """Whether the holder had the lock already when it last took it."""
+        return self._depth > 1
+
     @contextmanager
     def held(self, *, wait: bool = True) -> Iterator[None]:
         """Hold the lock. Without `wait`, raise BlockingIOError if another has it."""

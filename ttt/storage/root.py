@@ -70,16 +70,17 @@ class Root:
                 files.write(scratch, json.dumps(marker).encode() + b"\n")
                 files.move(scratch, self.path / MARKER)
 
-    def publish(self, target: Path, build: Callable[[Path], None], *, unless: Callable[[], object]) -> None:
+    def publish(self, target: Path, build: Callable[[Path], None], *, unless: Callable[[], object]) -> bool:
         """Make `target` appear whole, as `build` makes it at a scratch path, `unless` another was first."""
         if not self.exists():
             self.upgrade()
         self.fill_reserve()
         with self._scratch() as scratch:
-            if not unless():
+            if first := not unless():
                 files.make_folder(target.parent)
                 build(scratch)
                 files.move(scratch, target)
+        return first
 
     def discard(self, target: Path) -> None:
         """Make `target` vanish at once, then remove what it held."""

@@ -15,9 +15,12 @@ def find(root: Root, key: str) -> Path | None:
     return next((folder / name for name in names), None)
 
 
+def digest_of(path: Path) -> str:
+    return path.name.removesuffix(SUFFIX).rpartition(".")[2]
+
+
 def read(path: Path) -> bytes:
-    digest = path.name.removesuffix(SUFFIX).rpartition(".")[2]
-    return files.read_checked(path, digest, "Restore it from a backup: the model's sessions depend on it.")
+    return files.read_checked(path, digest_of(path), "Restore it from a backup: the model's sessions depend on it.")
 
 
 def add(root: Root, key: str, data: bytes) -> None:

@@ -21,6 +21,25 @@ class Write:
     meta: Json
     in_force: bool
     replayable: bool  # False only for a chained write whose token ids were not kept
+    quarantined: bool = False  # it has no effect until approved
+
+    def to_json(self) -> Json:
+        """The key "quarantined" is there only when it is true."""
+        found = asdict(self) | {"time": self.time.isoformat()}
+        return {key: value for key, value in found.items() if key != "quarantined" or value}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A write that was not made, and why. Its text is not kept, and `forget` erases the rest."""
+
+    id: str
+    kind: Kind
+    time: datetime
+    source: str | None
+    tokens: int
+    check: str
+    reason: str
 
     def to_json(self) -> Json:
         return asdict(self) | {"time": self.time.isoformat()}

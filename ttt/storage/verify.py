@@ -71,7 +71,7 @@ def _check_session(directory: SessionDirectory, findings: _Findings) -> int:
     nodes = list(directory.history.living())
     for node in nodes:
         _check_write(directory, node, findings)
-    return len(nodes)
+    return sum(node.status != "refused" for node in nodes)
 
 
 def _check_write(directory: SessionDirectory, node: Node, findings: _Findings) -> None:
