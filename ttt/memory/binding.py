@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import platform
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -52,10 +55,22 @@ def circumstances(lm: Any) -> dict[str, Any]:
     return {
         "algorithm": ALGORITHM,
         "device": device_of(lm.model.norm).type,
+        "processor": _processor(device_of(lm.model.norm)),
         "dtype": str(lm.model.norm.weight.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
+
+
+@cache
+def _processor(device: torch.device) -> str:
+    """Its make and model, by which the libraries choose their kernels."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.machine()
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:

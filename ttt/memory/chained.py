@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ttt.errors import InputError
 from ttt.memory.binding import circumstances
+from ttt.memory.guard import Guard
 from ttt.memory.history import require_source
+from ttt.memory.policy import Proposal
 from ttt.modeling.patching import device_of, patch_of
 from ttt.prior import SKIPPED, Prior, by_layer, flatten_layers
 from ttt.storage import Journal, NotFoundError, StaleError, Write
@@ -48,7 +50,7 @@ class Chain:
         while (ids := self.journal.ids("chained")) != (held := self._held)[0]:
             self.drop()
             try:  # a replay may be long, so it holds no lock, and is done again if the chain changed under it
-                self._held = ids, self._rebuilt(ids)
+                self._held = ids, self._rebuilt(ids, keep=True)
             except (StaleError, NotFoundError):
                 if ids == self.journal.ids("chained"):
                     raise
@@ -57,8 +59,45 @@ class Chain:
     def drop(self) -> None:
         self._held = [], Weights()
 
-    def append(self, ids: Tensor, weights: Weights, after: list[str], window: int | None, **details: Any) -> Write:
-        """Store the `weights` that reading `ids` gave. The ids are kept only along with the text."""
+    def release(self, erased: list[str]) -> None:
+        if not set(erased).isdisjoint(self._held[0]):
+            self.drop()
+
+    def weights(self, ids: list[str]) -> Weights:
+        """The weights after a path's chained writes. Nothing is stored."""
+        held_ids, held = self._held
+        return held if ids == held_ids else self._rebuilt(ids, keep=False)
+
+    def stored(self, id: str) -> Weights | None:
+        state = self.journal.state(id)
+        return None if state is None else _unpack(state, self.lm)
+
+    def token_ids(self, id: str) -> Tensor:
+        return safetensors.torch.load(self.journal.payload(id))["ids"]
+
+    def replay(self, weights: Weights, id: str) -> Weights:
+        """Read a write's tokens again, on top of `weights`."""
+        stream = ChainStream(self.lm, self.prior, weights, self.journal.meta(id)["window"])
+        stream.read(self.token_ids(id))
+        return stream.final_weights()
+
+    def after(self, weights: Weights, id: str) -> Weights:
+        """The weights after a write, given those that it really follows."""
+        return self.stored(id) or self.replay(weights, id)
+
+    def approve(self, id: str, weights: Weights, after: list[str]) -> Write:
+        with self.journal.lock():
+            write = self.journal.approve(id, state=_pack(weights), after=after, meta=circumstances(self.lm))
+            self._held = [*after, id], weights
+        return write
+
+    def append(
+        self, ids: Tensor, weights: Weights | None, after: list[str], window: int | None, **details: Any
+    ) -> Write:
+        """Store the `weights` that reading `ids` gave, or with None put the ids in quarantine.
+
+        The ids are kept only along with the text.
+        """
         payload = None if details["text"] is None else safetensors.torch.save({"ids": ids.int()})
         meta = circumstances(self.lm) | {"window": window, "unwritten": unwritten(self.lm, len(ids))}
         with self.journal.lock():
@@ -67,32 +106,32 @@ class Chain:
                 tokens=len(ids),
                 meta=meta,
                 payload=payload,
-                state=_pack(weights),
+                state=None if weights is None else _pack(weights),
                 after=after,
+                quarantine=weights is None,
                 **details,
             )
-            self._held = [*after, write.id], weights
+            if weights is not None:
+                self._held = [*after, write.id], weights
         return write
 
-    def _rebuilt(self, ids: list[str]) -> Weights:
-        weights, done = Weights(), len(ids)
-        while done and (state := self.journal.state(ids[done - 1])) is None:
+    def _rebuilt(self, ids: list[str], *, keep: bool) -> Weights:
+        stored, done = None, len(ids)
+        while done and (stored := self.stored(ids[done - 1])) is None:
             done -= 1
-        if done and state is not None:
-            weights = _unpack(state, self.lm)
+        weights = stored or Weights()
         for index, write_id in enumerate(ids[done:], done):
-            stream = ChainStream(self.lm, self.prior, weights, self.journal.get(write_id).meta["window"])
-            stream.read(safetensors.torch.load(self.journal.payload(write_id))["ids"])
-            weights = stream.final_weights()
-            self.journal.keep_state(write_id, _pack(weights), after=ids[:index], meta=circumstances(self.lm))
+            weights = self.replay(weights, write_id)
+            if keep:
+                self.journal.keep_state(write_id, _pack(weights), after=ids[:index], meta=circumstances(self.lm))
         return weights
 
 
 class SessionStream(ChainStream):
     """A stream that starts from a session's Δ. The session does not change until `commit`."""
 
-    def __init__(self, chain: Chain, tokenizer: Any, window: int | None, keep_text: bool) -> None:
-        self._chain, self._tokenizer, self._keep_text = chain, tokenizer, keep_text
+    def __init__(self, chain: Chain, tokenizer: Any, window: int | None, keep_text: bool, guard: Guard) -> None:
+        self._chain, self._tokenizer, self._keep_text, self._guard = chain, tokenizer, keep_text, guard
         self._after, weights = chain.current()
         self._existed, self._stale = chain.journal.exists, False
         super().__init__(chain.lm, chain.prior, weights, window)
@@ -103,16 +142,28 @@ class SessionStream(ChainStream):
 
     def commit_as(self, text: str | None, source: str | None) -> Write:
         """`commit`, with the text as its author gave it in place of the decoded ids."""
-        ids = torch.cat([*(self._state.history or ()), self._state.pending])
+        with self._running():
+            require_writable(self._lm, len(ids := self._ids()))
+        text = decode(self._tokenizer, ids.tolist()) if text is None else text
+        proposal = Proposal(self._chain.journal.name, "chained", text, source, len(ids))
+        if not self._guard.screen(proposal, self._keep_text):
+            return self.commit_screened(proposal)
+        write = self._chain.append(ids, None, [], self.window, text=text, source=source)
+        self.reset()
+        return write
+
+    def commit_screened(self, proposal: Proposal) -> Write:
+        """The rest of `commit`, for a text that the guard has screened and does not quarantine."""
         weights = self.final_weights()
-        require_writable(self._lm, len(ids))
-        if self._keep_text and text is None:
-            text = decode(self._tokenizer, ids.tolist())
-        details = {"text": text if self._keep_text else None, "source": source}
-        write = self._chain.append(ids, weights, self._after, self.window, **details)
+        self._guard.check_chained(proposal, self._start.weights.deltas, weights.deltas)
+        details = {"text": proposal.text if self._keep_text else None, "source": proposal.source}
+        write = self._chain.append(self._ids(), weights, self._after, self.window, **details)
         self._after = [*self._after, write.id]
         self._start = self._state = Mark(object(), weights, history=())
         return write
+
+    def _ids(self) -> Tensor:
+        return torch.cat([*(self._state.history or ()), self._state.pending])
 
     def _running(self) -> Any:
         journal = self._chain.journal

@@ -1,54 +1,66 @@
 """One user's memory on a shared model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from ttt.errors import ConfigError
-from ttt.memory.binding import binding_of, circumstances, require_same
-from ttt.memory.chained import Chain, SessionStream, require_writable
-from ttt.memory.history import SessionHistory, require_source, require_text
+from ttt.memory.binding import circumstances
+from ttt.memory.chained import SessionStream, require_writable
+from ttt.memory.drift import log_probabilities
+from ttt.memory.guard import Guard
+from ttt.memory.history import Erasable, SessionHistory, id_of, require_source, require_text
+from ttt.memory.policy import Hook, Proposal
 from ttt.memory.prompts import Message, chat_ids, continue_text, fits, plain_prompt_ids, require_fits
-from ttt.memory.recalling import recall
-from ttt.memory.records import Recorder, Records
-from ttt.memory.selection import Index
+from ttt.memory.receipts import Receipt
 from ttt.memory.statistics import Statistics
-from ttt.modeling.patching import own_pass, patch_of
-from ttt.storage import Forgotten, Journal, StaleError, Write
-from ttt.tokens import encode
+from ttt.memory.views import Views
+from ttt.storage import NOW, Journal, Point, StaleError, Write
+from ttt.tokens import checked_ids, encode, plain_ids
 
 
 @dataclass(frozen=True)
 class Answer:
     text: str
     write_ids: list[str]  # the writes whose Δ gave it: the selected record's first, then the chained ones
-    state: str  # the point in history, which `revert` accepts
+    state: str  # the point in history, which `revert` and `at` accept
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
 class Session(SessionHistory):
-    """Get one from `Store.session`. Each call sees what other threads and processes have changed."""
+    """Get one from `Store.session`. Each call sees what other threads and processes have changed.
+
+    Where a call takes `at`, that is a snapshot, a write's id, an answer's `state`, a time, "clean" or "now".
+    """
 
     def __init__(
-        self, journal: Journal, lm: Any, tokenizer: Any, statistics: Statistics, keep_text: bool | None
+        self,
+        journal: Journal,
+        lm: Any,
+        tokenizer: Any,
+        statistics: Statistics,
+        keep_text: bool | None,
+        hook: Hook | None = None,
     ) -> None:
         super().__init__(journal)
         self.keep_text: bool = journal.binding["keep_text"] if keep_text is None else keep_text
-        self._lm, self._tokenizer, self._patch = lm, tokenizer, patch_of(lm)
-        self._statistics = statistics
-        self._chain = Chain(journal, lm, lambda: statistics.prior(journal, lm))
-        self._index: Index | None = None
+        self.views = Views(journal, lm, tokenizer, statistics)  # what `ttt.audit` works on
+        self._lm, self._tokenizer = lm, tokenizer
+        self._guard = Guard(journal, lm, tokenizer, hook)
 
     def remember(self, text: str, *, source: str | None = None, keep_text: bool | None = None) -> Write:
         """Write each sentence as a record. Its Δ is used only for prompts that are about it."""
         text, source = require_text(text), require_source(source)
-        with self._running():
-            records = self._recorder().write(text)
+        proposal = Proposal(self.name, "records", text, source, len(plain_ids(self._tokenizer, text)))
+        quarantine = self._guard.screen(proposal, self._keeps(keep_text))
+        with self.views.running():
+            recorder = self.views.recorder()
+            records = recorder.write(text)
+            self._guard.check_records(proposal, recorder, records)
         return self._journal.append(
             "records",
             text=text if self._keeps(keep_text) else None,
@@ -56,6 +68,7 @@ class Session(SessionHistory):
             tokens=len(records.values),
             meta=circumstances(self._lm) | {"spans": len(records.lengths)},
             payload=records.to_bytes(),
+            quarantine=quarantine,
         )
 
     def read(
@@ -68,16 +81,33 @@ class Session(SessionHistory):
         text, source = require_text(text), require_source(source)
         ids = encode(self._tokenizer, text)
         require_writable(self._lm, len(ids))
+        stream = self.stream(window, keep_text=keep_text)
+        proposal = Proposal(self.name, "chained", text, source, len(ids))
+        if self._guard.screen(proposal, self._keeps(keep_text)):
+            return self.views.chain.append(ids, None, [], window, text=text, source=source)
         while True:
-            stream = self.stream(window, keep_text=keep_text)
             with suppress(StaleError):  # another writer got there first, so read on top of its write
                 stream.read(ids)
-                return stream.commit_as(text, source)
+                return stream.commit_screened(proposal)
+            stream = self.stream(window, keep_text=keep_text)
 
     def stream(self, window: int | None = 256, *, keep_text: bool | None = None) -> SessionStream:
         """A `Stream` that starts from the session's chained Δ. Its `commit()` keeps what it learned."""
-        with self._running():
-            return SessionStream(self._chain, self._tokenizer, window, self._keeps(keep_text))
+        with self.views.running():
+            return SessionStream(self.views.chain, self._tokenizer, window, self._keeps(keep_text), self._guard)
+
+    def approve(self, write: str | Write) -> Write:
+        """Put a quarantined write in force, as the newest. A read is made now, and held to the policy's limits."""
+        found, chain = self._journal.get(id_of(write)), self.views.chain
+        if not found.quarantined or found.kind == "records":
+            return super().approve(found)
+        proposal = Proposal(self.name, "chained", found.text or "", found.source, found.tokens)
+        while True:
+            with suppress(StaleError), self.views.running():
+                after, before = chain.current()
+                weights = chain.replay(before, found.id)
+                self._guard.check_chained(proposal, before.deltas, weights.deltas)
+                return chain.approve(found.id, weights, after)
 
     def ask(
         self,
@@ -86,6 +116,7 @@ class Session(SessionHistory):
         *,
         history: Sequence[Message] = (),
         on_text: Callable[[str], None] | None = None,
+        at: Point = NOW,
         **generate: Any,
     ) -> Answer:
         """Answer through the chat template, after the latest turns of `history` that fit. Nothing is written.
@@ -96,7 +127,7 @@ class Session(SessionHistory):
         ids = chat_ids(self._tokenizer, question, history)
         while history and not fits(self._lm, len(ids), max_new_tokens):
             ids = chat_ids(self._tokenizer, question, history := history[2:])
-        return self._answer(question, ids, True, max_new_tokens, on_text, generate)
+        return self._answer(question, ids, True, max_new_tokens, on_text, at, generate)
 
     def complete(
         self,
@@ -104,81 +135,73 @@ class Session(SessionHistory):
         max_new_tokens: int = 8,
         *,
         on_text: Callable[[str], None] | None = None,
+        at: Point = NOW,
         **generate: Any,
     ) -> Answer:
         """Continue a plain text. The answer holds only the continuation. Otherwise like `ask`."""
         prompt = require_text(prompt, "prompt")
-        return self._answer(prompt, plain_prompt_ids(self._tokenizer, prompt), False, max_new_tokens, on_text, generate)
+        ids = plain_prompt_ids(self._tokenizer, prompt)
+        return self._answer(prompt, ids, False, max_new_tokens, on_text, at, generate)
 
-    def deltas(self, prompt: str | None = None, *, chat: bool = False) -> dict[int, Tensor]:
+    def log_probability(
+        self, prompt: str, answer: str | Sequence[int], *, chat: bool = False, at: Point = NOW
+    ) -> float:
+        """The summed log-probability of an answer, as text or token ids, under the Δ that the prompt gets."""
+        prompt, vocabulary = require_text(prompt, "prompt"), self._lm.config.vocab_size
+        ids = self.views.prompt_ids(prompt, chat)
+        if isinstance(answer, str):
+            answer = plain_ids(self._tokenizer, require_text(answer, "answer"))
+        require_fits(self._lm, len(ids), max(len(answer), 1))
+        with self.views.running():
+            deltas, _ = self.views.select(self.views.at(at), prompt, ids, chat)
+            return float(log_probabilities(self._lm, ids, checked_ids(answer, vocabulary).tolist(), deltas).sum())
+
+    def deltas(self, prompt: str | None = None, *, chat: bool = False, at: Point = NOW) -> dict[int, Tensor]:
         """The {layer: fp32 Δ} that `complete`, or with `chat` that `ask`, gives this prompt; {} if none.
 
         With no prompt, the chained writes' Δ, which every prompt gets.
         """
-        ids = []
-        if prompt is not None:
-            prompt = require_text(prompt, "prompt")
-            ids = chat_ids(self._tokenizer, prompt, ()) if chat else plain_prompt_ids(self._tokenizer, prompt)
-        with self._running():
-            return {layer: delta.clone() for layer, delta in self._deltas(prompt, ids, chat)[0].items()}
+        prompt = None if prompt is None else require_text(prompt, "prompt")
+        with self.views.running():
+            deltas = (view := self.views.at(at, records=prompt is not None)).deltas
+            if prompt is not None:
+                deltas, _ = self.views.select(view, prompt, self.views.prompt_ids(prompt, chat), chat)
+            return {layer: delta.clone() for layer, delta in deltas.items()}
 
-    def merged_deltas(self) -> dict[int, Tensor]:
+    def merged_deltas(self, *, at: Point = NOW) -> dict[int, Tensor]:
         """All writes in force as one Δ for every prompt. It recalls far less than selection does."""
-        with self._running():
-            self._chain.current()
-            with self._journal.lock():
-                deltas, index = self.deltas(), self._current_index()
-            if index is None:
-                return deltas
-            recorder = self._recorder()
-            return _plus(deltas, recorder.layer, recorder.merged(list(index.writes.values())))
+        with self.views.running():
+            return self.views.merged(self.views.at(at))
 
-    def forget(self, write: str | Write, *, cascade: bool = False) -> Forgotten:
-        with self._journal.lock():
-            forgotten = super().forget(write, cascade=cascade)
-            self._chain.drop()
-            self._current_index(load=False)
-        return forgotten
+    def branch(self, name: str, *, at: Point = NOW) -> "Session":
+        """Fork a new session from a point. It gets the policy, the hook, and copies of the writes in force there."""
+        self._journal.branch(name, at)
+        model = self._lm, self._tokenizer, self.views.statistics
+        return Session(self._journal.relative(name), *model, self.keep_text, self._guard.hook)
 
-    forget.__doc__ = SessionHistory.forget.__doc__
+    def forget(
+        self,
+        write: Erasable,
+        *,
+        cascade: bool = False,
+        branches: bool = False,
+        dry_run: bool = False,
+        replay: bool = False,
+    ) -> Receipt:
+        """Like `SessionHistory.forget`. With `replay`, the later reads in force are replayed now, not when needed."""
+        receipt = super().forget(write, cascade=cascade, branches=branches, dry_run=dry_run)
+        if dry_run or not (replay and receipt.stale):
+            return receipt
+        with self.views.running():
+            in_force = set(self.views.at(records=False).chained)
+        replayed, stale = ([id for id in receipt.stale if (id in in_force) == done] for done in (True, False))
+        return replace(receipt, replayed=replayed, stale=stale, digest=self._journal.revision())
+
+    def _erased(self, ids: list[str]) -> None:
+        self.views.release(ids)
 
     def _keeps(self, keep_text: bool | None) -> bool:
         return self.keep_text if keep_text is None else keep_text
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        if getattr(self._lm, "_ttt", None) is not self._patch:
-            raise ConfigError("The model was unpatched after this session was opened. Open it again.")
-        require_same(self.name, self.binding, binding_of(self._lm, self._tokenizer))  # adapters can be switched
-        with own_pass(self._lm):
-            yield
-
-    def _recorder(self) -> Recorder:
-        prior = self._statistics.prior(self._journal, self._lm)
-        return Recorder(self._lm, self._tokenizer, prior, self._statistics.lexicon(self._journal, self._lm))
-
-    def _current_index(self, *, load: bool = True) -> Index | None:
-        """The records in force. Without `load`, only let go of those that no longer are."""
-        ids, held = self._journal.ids("records"), self._index.writes if self._index else {}
-        if ids != list(held):
-            self._index = None
-            wanted = [id for id in ids if load or id in held]
-            writes = {id: held.get(id) or Records.from_bytes(self._journal.payload(id)) for id in wanted}
-            self._index = Index(writes) if writes else None
-        return self._index
-
-    def _deltas(self, prompt: str | None, ids: list[int], chat: bool) -> tuple[Mapping[int, Tensor], list[str], str]:
-        self._chain.current()  # any replay happens here, outside the lock
-        with self._journal.lock():
-            (chained, weights), point = self._chain.current(), self._journal.point()
-            index = None if prompt is None else self._current_index()
-        if prompt is None or index is None:
-            return weights.deltas, list(chained), point
-        recorder = self._recorder()
-        found = recall(index, recorder, prompt, ids, chat)
-        if found is None:
-            return weights.deltas, list(chained), point
-        return _plus(weights.deltas, recorder.layer, found.delta), [found.write_id, *chained], point
 
     def _answer(
         self,
@@ -187,14 +210,11 @@ class Session(SessionHistory):
         chat: bool,
         max_new_tokens: int,
         on_text: Callable[[str], None] | None,
+        at: Point,
         generate: dict[str, Any],
     ) -> Answer:
-        with self._running():
+        with self.views.running():
             require_fits(self._lm, len(ids), max_new_tokens)
-            deltas, write_ids, point = self._deltas(prompt, ids, chat)
+            deltas, write_ids = self.views.select(view := self.views.at(at), prompt, ids, chat)
             text = continue_text(self._lm, self._tokenizer, ids, deltas, max_new_tokens, on_text, generate)
-        return Answer(text.strip() if chat else text, write_ids, point)
-
-
-def _plus(deltas: Mapping[int, Tensor], layer: int, delta: Tensor) -> dict[int, Tensor]:
-    return {**deltas, layer: deltas[layer] + delta if layer in deltas else delta}
+        return Answer(text.strip() if chat else text, write_ids, view.point)

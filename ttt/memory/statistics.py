@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ttt.memory.lexicon import Lexicon
+from ttt.memory.portable import shared_keys
 from ttt.prior import Prior, prior_of
 from ttt.storage import Folder, Journal, Kind
 
@@ -28,7 +29,7 @@ class Statistics:
         )
 
     def lexicon(self, journal: Journal, lm: Any) -> Lexicon:
-        prior, key = self.prior(journal, lm), f"lexicon of {journal.binding['prior']}"
+        prior, key = self.prior(journal, lm), shared_keys(journal.binding)[1]
         return self._shared(key, Lexicon, lambda: Lexicon.measure(lm, prior), lambda: journal.ids("records"))
 
     def _shared(

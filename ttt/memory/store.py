@@ -1,10 +1,15 @@
 """A folder of sessions. This module and `history` need no model, and import no torch."""
 
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, overload
 
+from ttt.memory import portable
 from ttt.memory.history import SessionHistory
-from ttt.storage import Folder, Report
+from ttt.memory.policy import Hook
+from ttt.memory.receipts import Receipt, erase_copies
+from ttt.storage import Archive, Folder, Report, StoreError
+from ttt.storage.archive import MAX_BYTES
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,15 +37,24 @@ class Store:
     def session(self, name: str) -> SessionHistory: ...
 
     @overload
-    def session(self, name: str, model: "nn.Module", tokenizer: Any, *, keep_text: bool | None = None) -> "Session": ...
+    def session(
+        self, name: str, model: "nn.Module", tokenizer: Any, *, keep_text: bool | None = None, hook: Hook | None = None
+    ) -> "Session": ...
 
     def session(
-        self, name: str, model: Any = None, tokenizer: Any = None, *, keep_text: bool | None = None
+        self,
+        name: str,
+        model: Any = None,
+        tokenizer: Any = None,
+        *,
+        keep_text: bool | None = None,
+        hook: Hook | None = None,
     ) -> SessionHistory:
         """Open one user's memory on a patched model. A new one reaches the disk with its first write.
 
         A session keeps the `keep_text` that it was created with, unless another is given here.
-        Without a model, the session must exist, and offers its log, snapshots, revert and forget.
+        `hook` sees each write that is made through this object, and refuses it by returning a reason.
+        Without a model, the session must exist, and offers all that neither writes nor answers.
         """
         if model is None:
             return SessionHistory(self._folder.journal(name))
@@ -57,11 +71,65 @@ class Store:
         if keep_text is None and not self.keep_text:
             keep_text = False
         self._statistics = self._statistics or Statistics(self._folder)
-        return Session(journal, lm, tokenizer, self._statistics, keep_text)
+        return Session(journal, lm, tokenizer, self._statistics, keep_text, hook)
 
-    def delete(self, name: str) -> None:
-        """Erase a session and all that it holds."""
+    def delete(self, name: str, *, branches: bool = False) -> Receipt:
+        """Erase a session and all that it holds; with `branches`, also the copies of its writes in other sessions.
+
+        There, later reads that cannot be replayed without those copies are erased with them.
+        """
+        ids, copies = self._folder.copies(name)
+        digest = None
+        with suppress(StoreError):  # a damaged session can still be deleted
+            digest = self._folder.journal(name).revision()
+        others = erase_copies(copies, self._folder.journal, cascade=True, dry_run=False) if branches else []
         self._folder.delete(name)
+        return Receipt(ids, [], name, digest, branches={} if branches else copies, branch_receipts=others)
+
+    def expire(self) -> list[Receipt]:
+        """Erase what has outlived its retention period now, in sessions that nobody is using too."""
+        receipts, damage = [], None
+        for name in self.sessions():
+            try:
+                journal = self._folder.journal(name)
+                if erased := journal.expired():
+                    receipts.append(Receipt(erased, [], name, journal.revision(), branches=journal.copies(erased)))
+            except StoreError as error:  # one session's damage must not keep the others' writes alive
+                damage = damage or error
+        if damage:
+            raise damage
+        return receipts
+
+    def import_session(
+        self,
+        file: str | os.PathLike[str] | Archive,
+        name: str | None = None,
+        model: Any = None,
+        tokenizer: Any = None,
+        *,
+        max_bytes: int = MAX_BYTES,
+    ) -> str:
+        """Add an exported session, under its own name or `name`, and return that name. It overwrites nothing.
+
+        It must be from `model`. With none given, it must be from the model of one of the store's sessions, if any.
+        """
+        archive = file if isinstance(file, Archive) else Archive(file, max_bytes)
+        binding, name = portable.checked_binding(archive), archive.history.name if name is None else name
+        if model is None:
+            portable.require_known_model(self._folder, archive)
+        else:
+            from ttt.memory.binding import binding_of, require_same
+            from ttt.modeling.families import causal_lm
+
+            given = binding_of(causal_lm(model), tokenizer)
+            require_same(name, binding, given)
+            binding = binding | {key: given[key] for key in ("model", "revision") if given["model"]}
+        portable.adopt(self._folder, archive, name, binding)
+        return name
+
+    def had_digest(self, name: str, digest: str) -> bool:
+        """Whether a session's journal passes through a receipt's digest, as it does unless it was rewritten."""
+        return self._folder.journal(name).had_revision(digest)
 
     def verify(self, name: str | None = None) -> Report:
         """Check every file and journal entry of the store, or of one session."""

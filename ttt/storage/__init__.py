@@ -17,6 +17,7 @@ from ttt.storage.errors import (
     VersionError,
 )
 from ttt.storage.folder import Folder
+from ttt.storage.history import CLEAN, NOW
 from ttt.storage.journal import Journal
 from ttt.storage.names import check_name
 from ttt.storage.points import Point, parse_time
@@ -24,7 +25,9 @@ from ttt.storage.root import FORMAT_VERSION
 from ttt.storage.values import Forgotten, Kind, Problem, Refusal, Report, Snapshot, Tombstone, Write
 
 __all__ = [
+    "CLEAN",
     "FORMAT_VERSION",
+    "NOW",
     "Archive",
     "ArchiveError",
     "BindingError",

@@ -120,7 +120,7 @@ class Archive:
     def _files_of(self, bundle: zipfile.ZipFile, node: Node) -> Iterator[tuple[str, bytes]]:
         name, digest = node.files["details"]
         details = json.loads(data := self._checked(bundle, f"{WRITES}/{name}", digest))
-        if not all(isinstance(details[key], kind) for key, kind in _DETAILS.items()):  # type: ignore[arg-type]
+        if not all(isinstance(details[key], kind) for key, kind in _DETAILS.items()):
             raise ValueError
         yield name, data
         for role, (name, digest) in node.files.items():

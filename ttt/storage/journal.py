@@ -148,6 +148,10 @@ class Journal(JournalReader):
             self._created()
             branches.fork(self._directory, name, self.resolve(at))
 
+    def relative(self, name: str) -> "Journal":
+        """Another session of the store, for the same model."""
+        return Journal(self._directory.root, name, self._given)
+
     def copies(self, ids: Sequence[str]) -> dict[str, list[str]]:
         """For each other session that holds a copy of any of these writes, those that it holds."""
         with self._open() as history:

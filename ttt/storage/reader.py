@@ -197,8 +197,8 @@ class JournalReader:
 def as_write(node: Node, details: Json, in_force: bool) -> Write:
     content = {key: details[key] for key in ("source", "text", "tokens", "meta")}
     time = datetime.fromisoformat(node.time)
-    flags = {"in_force": in_force, "replayable": node.replayable, "quarantined": node.status == "quarantined"}
-    return Write(node.id, node.kind, time, **content, **flags)
+    content |= {"in_force": in_force, "replayable": node.replayable, "quarantined": node.status == "quarantined"}
+    return Write(node.id, node.kind, time, **content)
 
 
 def as_snapshot(history: History, name: str) -> Snapshot:

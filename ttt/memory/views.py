@@ -1,0 +1,111 @@
+"""What a session's writes add up to on one model, at any point of its history."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ttt.errors import ConfigError
+from ttt.memory.binding import binding_of, require_same
+from ttt.memory.chained import Chain
+from ttt.memory.prompts import chat_ids, plain_prompt_ids
+from ttt.memory.recalling import recall
+from ttt.memory.records import Recorder, Records
+from ttt.memory.selection import Index
+from ttt.memory.statistics import Statistics
+from ttt.modeling.patching import own_pass, patch_of
+from ttt.storage import NOW, Journal, Point
+
+
+@dataclass(frozen=True)
+class View:
+    """The writes in force at one point. Nothing in it is ever changed."""
+
+    point: str
+    chained: list[str]
+    deltas: Mapping[int, Tensor]  # of the chained writes
+    index: Index | None  # the records, if there are any
+
+
+class Views:
+    """It holds the present point's tensors, and lets go of them when their writes are no longer in force."""
+
+    def __init__(self, journal: Journal, lm: Any, tokenizer: Any, statistics: Statistics) -> None:
+        self.journal, self.lm, self.tokenizer, self.statistics = journal, lm, tokenizer, statistics
+        self.chain = Chain(journal, lm, lambda: statistics.prior(journal, lm))
+        self._patch = patch_of(lm)
+        # These three change only under the journal's lock.
+        self._records: dict[str, Records] = {}
+        self._index: Index | None = None
+        self._revision: str | None = None  # at which the index was last up to date
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The block in which to call anything that runs the model."""
+        if getattr(self.lm, "_ttt", None) is not self._patch:
+            raise ConfigError("The model was unpatched after this session was opened. Open it again.")
+        given = binding_of(self.lm, self.tokenizer)
+        require_same(self.journal.name, self.journal.binding, given)  # adapters can be switched
+        with own_pass(self.lm):
+            yield
+
+    def recorder(self) -> Recorder:
+        prior = self.statistics.prior(self.journal, self.lm)
+        return Recorder(self.lm, self.tokenizer, prior, self.statistics.lexicon(self.journal, self.lm))
+
+    def prompt_ids(self, prompt: str, chat: bool) -> list[int]:
+        return chat_ids(self.tokenizer, prompt, ()) if chat else plain_prompt_ids(self.tokenizer, prompt)
+
+    def at(self, point: Point = NOW, *, records: bool = True) -> View:
+        """Without `records`, none is loaded. Looking at another point than the present stores nothing."""
+        if point == NOW:
+            self.chain.current()  # any replay happens here, outside the lock
+            with self.journal.lock():
+                (chained, weights), point = self.chain.current(), self.journal.point()
+                return View(point, chained, weights.deltas, self._current_index() if records else None)
+        with self.journal.lock():
+            point = self.journal.resolve(point)
+            chained = self.journal.ids("chained", point)
+            writes = {id: self.records(id) for id in self.journal.ids("records", point)} if records else {}
+        return View(point, chained, self.chain.weights(chained).deltas, Index(writes) if writes else None)
+
+    def records(self, id: str) -> Records:
+        return self._records.get(id) or Records.from_bytes(self.journal.payload(id))
+
+    def select(self, view: View, prompt: str, ids: list[int], chat: bool) -> tuple[Mapping[int, Tensor], list[str]]:
+        """The Δ that a prompt gets, and its writes: the selected record's first, then the chained ones."""
+        if view.index is not None and (found := recall(view.index, recorder := self.recorder(), prompt, ids, chat)):
+            return plus(view.deltas, recorder.layer, found.delta), [found.write_id, *view.chained]
+        return view.deltas, list(view.chained)
+
+    def merged(self, view: View) -> dict[int, Tensor]:
+        deltas = {layer: delta.clone() for layer, delta in view.deltas.items()}
+        if view.index is None:
+            return deltas
+        recorder = self.recorder()
+        return plus(deltas, recorder.layer, recorder.merged(list(view.index.writes.values())))
+
+    def release(self, erased: list[str]) -> None:
+        """Drop what was computed from these writes. The index is built again when a prompt next needs it."""
+        with self.journal.lock():
+            self.chain.release(erased)
+            for id in self._records.keys() & erased:
+                del self._records[id]
+                self._index = None
+
+    def _current_index(self) -> Index | None:
+        if (revision := self.journal.revision()) != self._revision:
+            ids = self.journal.ids("records")
+            if self._index is None or ids != list(self._records):
+                # First let go, as a load may fail.
+                self._index, self._records = None, {id: self._records[id] for id in ids if id in self._records}
+                self._records = {id: self.records(id) for id in ids}
+                self._index = Index(dict(self._records)) if ids else None
+            self._revision = revision
+        return self._index
+
+
+def plus(deltas: Mapping[int, Tensor], layer: int, delta: Tensor) -> dict[int, Tensor]:
+    return {**deltas, layer: deltas[layer] + delta if layer in deltas else delta}
