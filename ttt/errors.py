@@ -27,3 +27,9 @@ class NonFiniteWriteError(TTTError, ArithmeticError):
 
 class TTTWarning(UserWarning):
     """The call works, but the fast weights do less than the caller may think."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python or torch, on any device, failed to allocate."""
+    signs = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))

@@ -128,7 +128,7 @@ class Stream:
         stops = torch.as_tensor([] if stop is None else stop).flatten().tolist()
         new: list[int] = []
         with self._running():
-            state, _ = self._advance(self._state, checked_ids(ids, self._lm.config.vocab_size))
+            state, _ = self._advance(self._state, checked_ids(ids, self._lm.config.vocab_size), score=False)
             if not len(state.pending):
                 raise InputError("There is nothing to continue. Read a text first, or pass a prompt's ids.")
             tokens = self._continuation(state, temperature, generator)
@@ -144,7 +144,8 @@ class Stream:
             raise ConfigError("The model was unpatched after this stream began. Start a new stream.")
         return own_pass(self._lm)
 
-    def _advance(self, state: Mark, ids: Tensor) -> tuple[Mark, Tensor]:
+    def _advance(self, state: Mark, ids: Tensor, *, score: bool = True) -> tuple[Mark, Tensor]:
+        """The state after `ids`, and their losses, which without `score` are not to be used."""
         if not len(state.pending):
             state, ids = replace(state, pending=ids[:1].clone()), ids[1:]
         losses, done = torch.empty(len(ids), dtype=torch.float32, device="cpu"), 0
@@ -155,7 +156,8 @@ class Stream:
                 state, found = self._written(state, pending)
             else:
                 hidden, opened = self._attend(state, pending[len(state.pending) - 1 : -1])
-                state, found = self._moved(state, pending, opened), scoring.losses(self._lm, hidden, piece)
+                state = self._moved(state, pending, opened)
+                found = scoring.losses(self._lm, hidden, piece) if score else losses.new_zeros(len(piece))
             losses[done : done + len(piece)] = found[-len(piece) :]
             done += len(piece)
         return state, losses

@@ -1,6 +1,7 @@
 """Read a user's text file, however it was saved."""
 
 import codecs
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -22,20 +23,21 @@ _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")  # all but white space a
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, limit: int | None = None) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" line ends and no BOM."""
-    name = repr(str(path))
+    name, limit = repr(str(path)), limit or MAX_FILE_BYTES
     try:
         with Path(path).open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if size > limit else file.read((size or limit) + 1)
     except FileNotFoundError:
         raise InputError(f"There is no file {name}. Check the path.") from None
     except IsADirectoryError:
         raise InputError(f"{name} is a folder. Name a text file in it.") from None
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check its path and permissions.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{name} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Split it into parts.")
+    if max(size, len(data)) > limit:
+        raise InputError(f"{name} is over the limit of {limit // 2**20} MiB. Split it into parts.")
     text = None if data.startswith(_BINARY_MARKS) else _decode(data)
     if text is not None:
         text = text.lstrip("\ufeff").removesuffix("\x1a")  # a doubled BOM; the end mark of DOS tools

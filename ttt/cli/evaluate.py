@@ -1,6 +1,7 @@
 """`ttt eval`: the benchmarks."""
 
-from importlib.util import find_spec
+import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,15 +9,36 @@ import typer
 
 import ttt
 from ttt.cli import models
+from ttt.cli.locomo import locomo
 from ttt.cli.memory import DEFAULT_MODEL
 from ttt.cli.output import Json, note, print_json, print_table, printable, say
+from ttt.cli.perplexity import perplexity
+from ttt.cli.ruler import ruler
 from ttt.errors import ConfigError
 from ttt.evaluation.facts import MAX_FACTS
 from ttt.evaluation.plots import plot_recall, require_plottable
+from ttt.extras import require_extra
 
 ARMS = ("none", "records", "merged", "bm25", "prompt")
 
 app = typer.Typer(no_args_is_help=True, help="Run a benchmark.")
+app.command()(ruler)
+app.command()(perplexity)
+app.command()(locomo)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def lm_eval(context: typer.Context) -> None:
+    """lm-eval's own command line, with `--model ttt` registered."""
+    require_extra("lm_eval", "lm-eval", "This command")
+    from lm_eval.__main__ import cli_evaluate
+
+    import_module("ttt.evaluation.lm_eval_model")
+    own, sys.argv = sys.argv, ["ttt eval lm-eval", *context.args]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = own
 
 
 @app.command()
@@ -39,8 +61,8 @@ def recall(
         raise ConfigError(f"--arms must be among {', '.join(ARMS)}; got {arms!r}.")
     if not sizes or not all(1 <= size <= MAX_FACTS for size in sizes):
         raise ConfigError(f"--counts must be from 1 to {MAX_FACTS}; got {counts!r}.")
-    if "bm25" in chosen and find_spec("bm25s") is None:
-        raise ConfigError("The bm25 arm needs `pip install bm25s`. Install it, or leave the arm out of --arms.")
+    if "bm25" in chosen:
+        require_extra("bm25s", "eval", "The bm25 arm")
     if plot is not None:
         require_plottable(plot)
 

@@ -34,15 +34,15 @@ def require_plottable(path: Path) -> None:
         raise ConfigError(f"Cannot write {str(path)!r}. Name a file in a folder that exists and is writable.")
 
 
-def _figure(height: float) -> Any:
+def new_figure(height: float) -> Any:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(8, height), dpi=120, layout="constrained")
 
 
-def _save(figure: Any, title: str, path: Path) -> None:
+def save_figure(figure: Any, title: str, path: Path, *, grid: bool = True) -> None:
     figure.suptitle(textwrap.fill(title, 75), parse_math=False)
-    for axes in figure.axes:
+    for axes in figure.axes if grid else ():
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     try:
@@ -57,7 +57,7 @@ def plot_reading(reading: "Reading", title: str, path: Path) -> None:
 
     from ttt.evaluation.reading import ARMS
 
-    figure = _figure(5.5)
+    figure = new_figure(5.5)
     top, bottom = figure.subplots(2, sharex=True)
     positions = torch.arange(1, reading.tokens, dtype=torch.float64)
     bins = min(_BINS, len(positions))
@@ -69,12 +69,12 @@ def plot_reading(reading: "Reading", title: str, path: Path) -> None:
     top.set_ylabel("loss (nats per token)")
     top.legend(frameon=False)
     bottom.set(xlabel="position (tokens)", ylabel="total nats saved\nagainst the write off")
-    _save(figure, title, path)
+    save_figure(figure, title, path)
 
 
 def plot_recall(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     """Recall against the number of facts stored: a panel for each form of prompt, a line for each arm."""
-    figure, forms = _figure(3.6), ("own words", "reworded", "question")
+    figure, forms = new_figure(3.6), ("own words", "reworded", "question")
     counts = sorted({row["facts"] for row in rows})
     for axes, form in zip(figure.subplots(1, len(forms), sharey=True), forms, strict=True):
         for arm, (label, colour) in _RECALL_ARMS.items():
@@ -87,4 +87,4 @@ def plot_recall(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         axes.minorticks_off()
     figure.axes[0].set_ylabel("recalled (%)")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    _save(figure, title, path)
+    save_figure(figure, title, path)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ttt.evaluation.answering import answer_all
+from ttt.evaluation.context_memory import retriever
 from ttt.evaluation.facts import HELD_OUT, UNRELATED, Fact, make_facts, people
 from ttt.memory.prompts import chat_ids, plain_prompt_ids
 from ttt.memory.session import Session
@@ -143,11 +144,5 @@ class _Trial:
 
 def _retriever(texts: list[str]) -> Callable[[str], list[str]]:
     """BM25's best few texts for a prompt, the best one last."""
-    import bm25s
-
-    def terms(text: str) -> list[str]:
-        return re.findall(r"\w+", text.lower())
-
-    index = bm25s.BM25()
-    index.index([terms(text) for text in texts], show_progress=False)
-    return lambda prompt: [texts[i] for i in index.get_scores(terms(prompt)).argsort(kind="stable")[-_RETRIEVED:]]
+    best = retriever(texts)
+    return lambda prompt: [texts[i] for i in reversed(best(prompt, _RETRIEVED))]

@@ -53,6 +53,11 @@ class Packed:
         return (roots * roots.abs() * self.scales[rows, ..., None].float()).flatten(-2)
 
 
+def rounded(keys: Tensor) -> Tensor:
+    """The keys as they come back from a store."""
+    return Packed.of(keys)[:] if Packed.holds(keys.shape[-1]) else keys
+
+
 def pack_directions(values: Tensor) -> Tensor:
     """Unit vectors [n, d] as int8. They need no scale. Packing what was unpacked gives the same bytes."""
     values = values.float()

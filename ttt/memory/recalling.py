@@ -1,12 +1,13 @@
 """From a prompt and the records in force to the Δ that the prompt gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 from torch import Tensor
 
 from ttt.memory.records import Recorder
-from ttt.memory.selection import Index
+from ttt.memory.selection import Choice, Index
 from ttt.memory.words import is_question
 from ttt.rules.delta import Factors
 
@@ -24,10 +25,13 @@ class Recalled:
 def recall(index: Index, recorder: Recorder, prompt: str, ids: list[int], chat: bool) -> Recalled | None:
     """Select a record for `prompt`, whose tokens are `ids`, and solve for its Δ. Call it inside `own_pass`."""
     cue = cache(lambda: recorder.keys_of([ids])[0, -1])
-    # A reply, or what follows a question, begins a sentence of its own.
-    from_start = chat or is_question(prompt)
-    choice = index.select(recorder, prompt, None if from_start else cue)
-    if choice is None:
+    if (choice := choose(index, recorder, prompt, chat, cue)) is None:
         return None
     ending = recorder.tokenizer.eos_token_id if chat else None
     return Recalled(choice.write_id, recorder.delta(choice.span, cue(), choice.first, ending))
+
+
+def choose(index: Index, recorder: Recorder, prompt: str, chat: bool, cue: Callable[[], Tensor]) -> Choice | None:
+    """`cue` gives the clean model's key at the prompt's last token."""
+    # A reply, or what follows a question, begins a sentence of its own.
+    return index.select(recorder, prompt, None if chat or is_question(prompt) else cue)

@@ -30,9 +30,16 @@ _VERBATIM, _NOVEL = 0.8, 16.0
 
 @dataclass(frozen=True)
 class Choice:
+    number: int  # of the span, in the index
     write_id: str
     span: Records
     first: int  # the span's token with which to go on
+
+
+def parse(recorder: Recorder, prompt: str) -> tuple[list[str], list[list[Word]]]:
+    """The sentences of a prompt that selection looks at, and the words of each."""
+    sentences = split_spans(prompt[-_CHARACTERS:])[-_SENTENCES:]
+    return sentences, words_of(sentences, recorder.tokenizer, recorder.lexicon.rarity, compounds=True)
 
 
 class Index:
@@ -53,15 +60,14 @@ class Index:
 
     def select(self, recorder: Recorder, prompt: str, cue: Callable[[], Tensor] | None) -> Choice | None:
         """`cue` gives the key at the prompt's last token, if the answer is to continue it mid-sentence."""
-        sentences = split_spans(prompt[-_CHARACTERS:])[-_SENTENCES:]
-        parsed = words_of(sentences, recorder.tokenizer, recorder.lexicon.rarity)
+        sentences, parsed = parse(recorder, prompt)
         words = [word for sentence in parsed for word in sentence]
         if not words:
             return None
-        found = self._find(recorder, words)  # [tokens, words]
-        match = self._best_in_each(found)  # [spans, words]
+        found = self.find(recorder, words)  # [tokens, words]
+        match = self.best_in_each(found)  # [spans, words]
         sizes = [len(sentence) for sentence in parsed]
-        matches, leads = match.split(sizes, 1), self._best_in_each(found * self.leading[:, None]).split(sizes, 1)
+        matches, leads = match.split(sizes, 1), self.best_in_each(found * self.leading[:, None]).split(sizes, 1)
         for at in reversed(range(len(sentences))):
             passed = self._gate(sentences[at], parsed[at], matches[at], leads[at])
             if passed.any() or (is_question(sentences[at]) and any(word.is_name for word in parsed[at])):
@@ -75,7 +81,7 @@ class Index:
         weights = weight(rarities) * torch.where(is_name, 0.1, 1.0)
         scores = (match @ weights / weights.sum()).masked_fill(~passed, -torch.inf)
         ranked = scores.argsort(stable=True).flip(0)[: min(int(passed.sum()), _CANDIDATES)].tolist()
-        spans = self._spans(ranked)
+        spans = self.spans(ranked)
         places = {i: found[self.edges[i] : self.edges[i + 1]] for i in ranked}
         closeness = {} if cue is None else _closeness(recorder, cue(), spans)
         possessive = recorder.lexicon.directions(recorder.lm, torch.tensor(plain_ids(recorder.tokenizer, "'s")[:1]))[0]
@@ -96,20 +102,21 @@ class Index:
         ]
         chosen = max(ties, key=lambda i: (self.origins[i][0], total[i], -i))  # the newest write's best span
         first = _continuation(spans[chosen], closeness[chosen], places[chosen]) if closeness else 0
-        return Choice(self.origins[chosen][1], spans[chosen], first)
+        return Choice(chosen, self.origins[chosen][1], spans[chosen], first)
 
-    def _spans(self, wanted: list[int]) -> dict[int, Records]:
-        spans = {}
+    def spans(self, wanted: list[int]) -> dict[int, Records]:
+        spans: dict[int, Records] = {}
         for id, group in groupby(sorted(wanted), lambda i: self.origins[i][1]):
             own = list(group)
             spans.update(zip(own, self.writes[id].spans([self.origins[i][2] for i in own]), strict=True))
         return {i: spans[i] for i in wanted}
 
-    def _best_in_each(self, found: Tensor) -> Tensor:
+    def best_in_each(self, found: Tensor) -> Tensor:
+        """From what `find` gives to each word's best match in each span: [spans, words]."""
         owners = self.owner[:, None].expand_as(found)
         return found.new_zeros(len(self.origins), found.shape[1]).scatter_reduce_(0, owners, found, "amax")
 
-    def _find(self, recorder: Recorder, words: list[Word]) -> Tensor:
+    def find(self, recorder: Recorder, words: list[Word]) -> Tensor:
         """How well each word matches the records' tokens from each position on: [tokens, words]."""
         ids = sorted({token for word in words for spelling in word.spellings for token in spelling})
         directions = recorder.lexicon.directions(recorder.lm, torch.tensor(ids))
@@ -121,8 +128,9 @@ class Index:
                     run = torch.stack([cosines[token][j : j + count] for j, token in enumerate(spelling)])
                     inside = self.owner[:count] == self.owner[-count:]
                     # A name must match in every token. Halfway to that lets other words differ in their ending.
-                    score = run.amin(0) if word.is_name else (run.amin(0) + run.mean(0)) / 2
-                    if word.is_name and len(spelling) > 1:
+                    is_exact = word.is_name or word.is_compound
+                    score = run.amin(0) if is_exact else (run.amin(0) + run.mean(0)) / 2
+                    if is_exact and len(spelling) > 1:
                         score = score * (score > _IDENTICAL)  # letters and digits resemble each other
                     row[:count] = torch.maximum(row[:count], score * inside)
         return found.mT
@@ -130,7 +138,8 @@ class Index:
     def _gate(self, sentence: str, words: list[Word], match: Tensor, leads: Tensor) -> Tensor:
         """Which records are about this sentence: they have all its names, and support most of the rest."""
         is_name = torch.tensor([word.is_name for word in words], dtype=torch.bool)
-        weights = weight(torch.tensor([word.rarity for word in words]))
+        is_compound = torch.tensor([word.is_compound for word in words], dtype=torch.bool)
+        weights = weight(torch.tensor([word.rarity for word in words])) * ~is_compound  # its parts are counted
         evidence = _support(match) @ weights
         cover = evidence / weights.sum().clamp(min=_TELLING)  # a sentence of common words asks for nothing
         if is_name.any():
@@ -138,6 +147,7 @@ class Index:
         # One shared word is not enough for a record that is mostly about something else, unless it opens with it.
         is_subject = _support(leads) @ weights >= _COVER * weights.sum()
         passed = (cover >= _COVER) & (is_subject | (evidence >= (self.content / 3).clamp(max=1.5)))
+        passed |= (match[:, is_compound] >= _IDENTICAL).any(1) & (cover >= _ANCHORED_COVER)
         if is_personal(sentence):
             return torch.where(self.personal, evidence >= _ANCHORED_COVER * weights.sum(), passed & ~self.named)
         return passed

@@ -12,6 +12,7 @@ from ttt.tokens import AS_TEXT, tokenize
 # Scripts that are written without spaces count each character as a word.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
+_COMPOUND = re.compile(r"(?<![\w-])\w++(?:[-/.@]\w++)++")
 _CONTRACTION = re.compile(r"(?<=\w['’])(?:s|t|m|d|re|ve|ll)\b")
 _FIRST_PERSON = re.compile(r"\b(?:I|[Mm]y|[Mm]ine)\b|\bi\b(?!\.)")
 _NOT_A_NAME = re.compile(
@@ -32,6 +33,12 @@ class Word:
     spellings: tuple[tuple[int, ...], ...]  # its token ids: as typed, in other cases, and with no space before
     rarity: float  # in nats
     is_name: bool  # a proper noun, or anything with a digit
+    is_compound: bool = False  # words joined into one term, as in "north-gate" or "ana@example.org"
+
+    @property
+    def is_identifier(self) -> bool:
+        """Whether it is rare enough to single out what a text is about."""
+        return self.rarity >= _NAME
 
 
 def weight(rarity: Tensor) -> Tensor:
@@ -39,9 +46,9 @@ def weight(rarity: Tensor) -> Tensor:
     return ((rarity.float() - _COMMON) / (_RARE - _COMMON)).clamp(_LEAST_WEIGHT, 1) * (rarity > 0)
 
 
-def words_of(texts: Sequence[str], tokenizer: Any, rarity: Tensor) -> list[list[Word]]:
-    """Each text's words. A word that stands in them many times is tokenised once."""
-    found = [list(_matches(text)) for text in texts]
+def words_of(texts: Sequence[str], tokenizer: Any, rarity: Tensor, *, compounds: bool = False) -> list[list[Word]]:
+    """Each text's words, and then its `compounds`. A word that stands in them many times is tokenised once."""
+    found = [[*_matches(text), *(_COMPOUND.finditer(text) if compounds else ())] for text in texts]
     forms = {
         word: (f" {word}", f" {word.lower()}", f" {word.capitalize()}", word)
         for word in {match[0] for matches in found for match in matches}
@@ -54,8 +61,10 @@ def words_of(texts: Sequence[str], tokenizer: Any, rarity: Tensor) -> list[list[
     def described(match: re.Match[str]) -> Word:
         own = forms[match[0]]
         typed, lower = nats[own[0]], nats[own[1]]
-        is_name = _is_name(match, typed, lower, is_unusual=len(ids[own[1]]) > 1)
         spellings = tuple(ids[form] for form in dict.fromkeys(own) if ids[form])
+        if match.re is _COMPOUND:
+            return Word(match.start(), spellings, min(typed, lower), is_name=False, is_compound=True)
+        is_name = _is_name(match, typed, lower, is_unusual=len(ids[own[1]]) > 1)
         return Word(match.start(), spellings, max(typed, _NAME) if is_name else min(typed, lower), is_name)
 
     return [[described(match) for match in matches] for matches in found]

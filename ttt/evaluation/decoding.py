@@ -1,0 +1,44 @@
+"""Plain greedy decoding after a prompt of any length, whatever the checkpoint's generation settings."""
+
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from ttt.modeling.hooks import cache_keyword
+from ttt.modeling.patching import device_of
+
+_PIECE = 2048
+
+
+def positions_of(model_config: Any) -> int:
+    """The longest text that full attention can read. YaRN extends it, also where the config does not say so."""
+    rope, stated = model_config.rope_parameters, model_config.max_position_embeddings
+    if rope["rope_type"] != "yarn" or not rope.get("factor"):
+        return stated
+    return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
+
+
+def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
+    own = lm.generation_config.eos_token_id
+    return [id for id in (*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id) if id is not None]
+
+
+def greedy(lm: Any, ids: list[int], max_new_tokens: int, stops: list[int]) -> list[int]:
+    """The ids that follow, up to and with the first of `stops`. Call it inside `own_pass`."""
+    cache = {cache_keyword(lm.model): DynamicCache(config=lm.config)}
+    tokens = torch.tensor([ids], device=device_of(lm.get_input_embeddings()))
+    new: list[int] = []
+    while len(new) < max_new_tokens and not (new and new[-1] in stops):
+        for piece in tokens.split(_PIECE if _builds_a_square(lm.config) else len(ids), 1):
+            hidden = lm.model(input_ids=piece, use_cache=True, **cache)[0][:, -1:]
+        tokens = lm.lm_head(hidden).argmax(-1).to(tokens.device)
+        new.append(int(tokens))
+    return new
+
+
+def _builds_a_square(model_config: Any) -> bool:
+    """Whether one pass over n tokens would build a mask or scores of n × n."""
+    slides = "sliding_attention" in (getattr(model_config, "layer_types", None) or ())
+    kind = model_config._attn_implementation
+    return kind == "eager" or (slides and "flash" not in kind)
