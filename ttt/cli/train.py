@@ -1,5 +1,123 @@
-"""`ttt train`."""
+"""`ttt train` and `ttt convert`."""
 
-from collections.abc import Callable
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+
+from ttt import training
+from ttt.cli import models
+from ttt.cli.output import Json, note, print_json, print_table, say
+from ttt.errors import ConfigError
+
+
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML recipe, such as configs/tiny-recall.yaml.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or data.length=8192.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint, if any.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the recipe and estimate its memory, without loading weights.")
+    ] = False,
+    ranks: Annotated[int | None, typer.Option(min=1, help="With --dry-run: how many processes to plan for.")] = None,
+    local_rank: Annotated[int | None, typer.Option("--local_rank", hidden=True)] = None,  # from DeepSpeed's launcher
+    json: Json = False,
+) -> None:
+    """Train the learned rule: from scratch, with all weights, or with the base frozen."""
+    recipe = training.read_recipe(config, [*(overrides or ()), *(["resume=true"] if resume else ())])
+    if ranks is not None and not dry_run:
+        raise ConfigError("--ranks is for --dry-run. To train on several processes, use a launcher in train/.")
+
+    with _only_results_on_stdout():
+        from ttt.training.engines import is_main_process, leave_process_group
+        from ttt.training.logs import describe
+
+        _quieten(is_main_process())
+        try:
+            result = training.dry_run(recipe, ranks) if dry_run else training.train(recipe)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "out of memory" not in str(error):
+                raise
+            raise ConfigError(
+                "Out of memory. Lower `micro_batch_size` or `data.length`, set `gradient_checkpointing=true`, "
+                "or shard with `engine`; --dry-run estimates each."
+            ) from error
+        leave_process_group()
+    if not is_main_process():
+        return
+    if json:
+        print_json(result)
+    elif dry_run:
+        _print_plan(result)
+    else:
+        say(f"After {result['steps']:,} steps and {result['tokens']:,} tokens: {describe(result['metrics'])}.")
+        say(f"The checkpoint is {result['checkpoint']}")
+
+
+def convert(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint of `ttt train`.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    dtype: Annotated[models.Precision, typer.Option(help="auto: as it was saved.")] = models.Precision.auto,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint whole, with its base and any LoRA merged in, in the format of the paper's authors."""
+    from ttt.training import converting
+
+    models.quieten()
+    converting.convert(checkpoint, out, dtype.value)
+    if json:
+        print_json({"checkpoint": str(out)})
+    else:
+        say(f"Wrote {out}")
+
+
+@contextmanager
+def _only_results_on_stdout() -> Iterator[None]:
+    """DeepSpeed, its compiler and gloo print there."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _quieten(is_main: bool) -> None:
+    models.quieten()
+    if not (is_main and sys.stderr.isatty()):
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not is_main:
+        logging.getLogger("ttt").setLevel(logging.ERROR)
+        warnings.simplefilter("ignore")
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    say(f"{plan['mode']}: {plan['trained_parameters']:,} of {plan['parameters']:,} parameters are trained.")
+    say(f"{plan['steps']:,} steps and {plan['tokens']:,} tokens, into {plan['output_dir']}")
+    say(
+        f"Engine {plan['engine']}, {plan['ranks']} process(es), {plan['precision']}, {plan['attention']}; "
+        f"each runs {plan['accumulation']} micro-batch(es) in a step."
+    )
+    if (data := plan["data"]) and data["after_chunk"] is not None:
+        say(
+            f"{data['after_chunk']:.1%} of the first {data['sampled_tokens']:,} tokens follow a complete chunk "
+            "of their own document."
+        )
+    rows = [[use.replace("_", " "), f"{size:.2f}"] for use, size in plan["memory_gb"].items()]
+    print_table(["estimated memory of each process", "GB"], rows)
+    for text in plan["notes"]:
+        note(f"Note: {text}")
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (train, convert)

@@ -8,7 +8,7 @@ Hooks, unlike a new class or `forward`, also survive accelerate's dispatch and f
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,6 +25,10 @@ from ttt.modeling.rows import Rows, advance
 from ttt.rules.delta import read, require_finite
 
 _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it between 5.17 and 5.27
+
+# Runs the learned rule in place of the hook, for a call without a cache that passes it as `ttt_driver`.
+# (layer, keys, targets, layout, make_values) -> the reads, as `advance` returns them.
+Driver = Callable[[int, Tensor, Tensor, Layout, Callable[[Tensor], Tensor]], Tensor | None]
 
 
 @dataclass
@@ -47,8 +51,9 @@ class Probe:
 class Call:
     """One forward pass. Not a dataclass, which FSDP would take apart and copy."""
 
-    def __init__(self, probe: Probe | None) -> None:
+    def __init__(self, probe: Probe | None, driver: Driver | None = None) -> None:
         self.probe = probe
+        self.driver = driver
         self.layout: Layout | None = None  # set when the learned rule runs inside the pass
         self.embeddings: Tensor | None = None
         self.staged: list[tuple[FastLayer, Rows]] = []
@@ -106,7 +111,7 @@ class DecoderHook:
         self.explained = False
 
     def __call__(self, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        call = Call(_probe.get())
+        call = Call(_probe.get(), kwargs.pop("ttt_driver", None))
         if args:
             names = list(inspect.signature(type(decoder).forward).parameters)[1:]
             kwargs = dict(zip(names, args, strict=False)) | kwargs
@@ -203,6 +208,9 @@ class MLPHook:
             return self._probed(call.probe, keys, targets, output)
         if call.layout is None:
             return output
+        if call.driver is not None:
+            reads = call.driver(self.index, keys, targets, call.layout, lambda t: make_values(mlp, t))
+            return output if reads is None else (output + reads).to(output.dtype)
 
         layer = None if frame.cache is None else fast_layer(frame.cache, self.index, keys.shape[1])
         before = Rows.empty(len(keys)) if layer is None or layer.rows is None else layer.rows

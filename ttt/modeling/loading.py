@@ -11,11 +11,13 @@ from typing import Any
 
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
+from ttt.modeling import overlay
 from ttt.modeling.families import require_family
-from ttt.modeling.patching import hook_down_projections, patch, refuse_tensor_parallelism
+from ttt.modeling.patching import hook_down_projections, is_patched, patch, refuse_tensor_parallelism, unpatch
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -26,7 +28,7 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_TTT_KEYS = ("ttt_mode", *(f"ttt_{name}" for name in TTTConfig.__dataclass_fields__))
+_TTT_KEYS = ("ttt_mode", "ttt_base", "ttt_base_revision", *(f"ttt_{name}" for name in TTTConfig.__dataclass_fields__))
 
 
 def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -34,7 +36,8 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
 
     Keywords go to `from_pretrained`. `ttt_*` keywords replace the checkpoint's settings, and
     `rope_parameters` (or `rope_scaling`) is merged into its own, so YaRN keeps `rope_theta`.
-    Weights are read from safetensors only.
+    Weights are read from safetensors only. A checkpoint of fast weights alone is loaded over the
+    base that it names; `ttt_base` says where that is now.
     """
     name = os.fspath(name_or_folder)
     model_config = kwargs.pop("config", None)
@@ -113,6 +116,8 @@ def _with_overrides(model_config: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _from_pretrained(name: str, model_config: Any, config: TTTConfig | None, kwargs: dict[str, Any]) -> Any:
+    if getattr(model_config, "ttt_base", None):
+        return _over_base(name, model_config, config, kwargs)
     stock = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
 
     def patched_init(self: Any, *args: Any, **options: Any) -> None:
@@ -130,6 +135,36 @@ def _from_pretrained(name: str, model_config: Any, config: TTTConfig | None, kwa
     if config is not None:
         refuse_tensor_parallelism(model)
         hook_down_projections(model)
+    return model, info
+
+
+def _over_base(name: str, model_config: Any, config: TTTConfig | None, kwargs: dict[str, Any]) -> Any:
+    hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    with _explained(name, "fast weights"):
+        tensors, metadata = overlay.read_overlay(cached_file(name, overlay.FILE, **hub))
+
+    base, base_config = os.fspath(model_config.ttt_base), copy.deepcopy(model_config)
+    where = {"revision": getattr(model_config, "ttt_base_revision", None), "subfolder": ""}
+    try:
+        if Path(base).resolve() == Path(name).resolve():
+            raise LoadError("That is the checkpoint itself.")
+        # The base is built by this checkpoint's config, but with the fast weights that its own files hold.
+        for key in _TTT_KEYS:
+            vars(base_config).pop(key, None)
+        base_config.update({k: v for k, v in vars(load_config(base, **hub | where)).items() if k in _TTT_KEYS})
+        model = load(base, config=base_config, **kwargs | where)
+    except LoadError as error:
+        raise LoadError(
+            f"{name!r} holds only fast weights, and needs its base {base!r}. {error} "
+            "If the base has moved, correct `ttt_base` in config.json."
+        ) from error
+    if is_patched(model):
+        unpatch(model)
+    if config is not None:
+        patch(model, config)
+    info = overlay.apply_overlay(model, tensors, metadata, name)
+    model.name_or_path = model.config.name_or_path = name
+    model.config._commit_hash = getattr(model_config, "_commit_hash", None)
     return model, info
 
 

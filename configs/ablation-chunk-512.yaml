@@ -1,0 +1,5 @@
+# The paper's ablation of the chunk size. Compare with scratch-500m.yaml.
+# Ours: running it on that recipe, and the value below.
+extends: scratch-500m.yaml
+fast_weights:
+  chunk: 512

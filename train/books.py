@@ -1,0 +1,62 @@
+"""Train fast weights on some books, then score the last one with the write off, on, and with the ridge rule.
+
+python train/books.py HuggingFaceTB/SmolLM2-135M a.txt b.txt c.txt held-out.txt [key=value ...]
+
+The overrides apply to configs/smollm2-135m.yaml. All arms score the same rows, at the same window and chunk.
+"""
+
+import json
+import logging
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import ttt
+from ttt.training import models, read_recipe, train
+from ttt.training.packing import TextRows
+from ttt.training.recipe import Recipe
+from ttt.training.rows import IGNORED
+
+RECIPE = Path(__file__).parents[1] / "configs" / "smollm2-135m.yaml"
+
+
+def ridge_loss(recipe: Recipe, result: dict) -> float:
+    """The base's loss on the held-out rows under the ridge rule, at its default layers."""
+    dtype = torch.bfloat16 if result["precision"] == "bf16" else torch.float32
+    model = ttt.load(recipe.model.base or "", dtype=dtype, device_map=result["device"])
+    ttt.patch(model, ttt.TTTConfig(rule="ridge", chunk=recipe.fast_weights and recipe.fast_weights.chunk))
+    rows = TextRows(recipe.data, models.tokenizer_for(recipe.model), recipe.seed).held_out
+    total = 0.0
+    for ids, labels, positions in zip(rows.ids, rows.labels, rows.positions, strict=True):
+        starts = (positions == 0).nonzero()[1:, 0]
+        for document, wanted in zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True):
+            if wanted[-1] != IGNORED:
+                total += ttt.Stream(model, recipe.window).read(torch.cat([document, wanted[-1:]])).sum().item()
+    return total / rows.scored
+
+
+def main(arguments: list[str]) -> None:
+    overrides, names = [a for a in arguments if "=" in a], [a for a in arguments if "=" not in a]
+    if len(names) < 3:
+        sys.exit(__doc__)
+    model, *books, held_out = names
+    chosen = {"model.base": model, "data.sources": books, "data.held_out": held_out}
+    recipe = read_recipe(RECIPE, [*(f"{key}={json.dumps(value)}" for key, value in chosen.items()), *overrides])
+    result = train(recipe)
+    records = map(json.loads, Path(recipe.output_dir, "log.jsonl").read_text().splitlines())
+    loss = {arm: result["metrics"][arm] for arm in ("write_off", "write_on")}
+    loss |= {"fit_alone": record["held_out"]["write_on"] for record in records if record["step"] == 0}
+    began = time.perf_counter()
+    loss["ridge"] = ridge_loss(recipe, result)
+    print(json.dumps({"loss": loss, "ridge_seconds": time.perf_counter() - began} | result, indent=2))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ttt").setLevel(logging.INFO)
+    try:
+        main(sys.argv[1:])
+    except ttt.TTTError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,51 @@
+"""A checkpoint as one whole folder in the authors' format."""
+
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from ttt.errors import ConfigError, LoadError, TTTWarning
+from ttt.modeling.loading import load, load_tokenizer
+from ttt.modeling.patching import config_of, is_patched
+from ttt.storage.files import names_in
+
+
+def convert(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], dtype: str = "auto") -> None:
+    """Write the base, the fast weights and any LoRA, merged, to the new folder `out`."""
+    out = Path(out)
+    if out.exists() and (not out.is_dir() or names_in(out)):
+        raise ConfigError(f"{str(out)!r} already exists. Name a new folder.")
+    model = load(checkpoint, dtype=dtype)
+    if not is_patched(model) or config_of(model).rule != "learned":
+        raise LoadError(f"{os.fspath(checkpoint)!r} has no trained fast weights. Name a checkpoint of `ttt train`.")
+    if config_of(model).clip is not None:
+        warnings.warn("The authors' code ignores `ttt_clip`, so its writes will be larger.", TTTWarning, stacklevel=2)
+    tokenizer = load_tokenizer(checkpoint)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
+            partial = Path(scratch, "model")
+            model.save_pretrained(partial)
+            tokenizer.save_pretrained(partial)
+            _add_old_keys(partial)
+            partial.replace(out)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {str(out)!r}: {error.strerror}. Name another folder.") from error
+
+
+def _add_old_keys(folder: Path) -> None:
+    """The authors pin transformers 4.57. It would ignore `rope_parameters`, and quietly use its own defaults."""
+    config = json.loads((folder / "config.json").read_text())
+    rope = dict(config["rope_parameters"])
+    config["rope_theta"] = rope.pop("rope_theta")
+    config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
+
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2, sort_keys=True))

@@ -1,0 +1,179 @@
+"""Where a run computes, and what Trainer is told so that accelerate starts the engine that was asked for."""
+
+import os
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.utils import is_flash_attn_2_available
+
+from ttt.extras import require_extra
+from ttt.training.recipe import SHARDED_ENGINES, Recipe, require
+
+
+def launched_ranks() -> int:
+    """How many processes the launcher started; 1 without one."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_main_process() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A recipe's choices with each "auto" decided. `engine` is "single" for one plain process."""
+
+    engine: str
+    ranks: int
+    device: str
+    precision: str
+    attention: str
+
+    @classmethod
+    def of(cls, recipe: Recipe, ranks: int) -> "Setup":
+        device = ("cuda" if torch.cuda.is_available() else "cpu") if recipe.device == "auto" else recipe.device
+        is_ampere = device == "cuda" and _is_ampere()
+        precision = ("bf16" if is_ampere else "fp32") if recipe.precision == "auto" else recipe.precision
+        can_flash = is_ampere and precision == "bf16" and not recipe.needs_sdpa and is_flash_attn_2_available()
+        attention = ("flash_attention_2" if can_flash else "sdpa") if recipe.attention == "auto" else recipe.attention
+        engine = ("ddp" if ranks > 1 else "single") if recipe.engine == "auto" else recipe.engine
+        return cls(engine, ranks, device, precision, attention)
+
+    @property
+    def is_deepspeed(self) -> bool:
+        return self.engine.startswith("zero")
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.engine in SHARDED_ENGINES
+
+
+def _is_ampere() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0)))[0] >= 8
+
+
+def require_runnable(recipe: Recipe, setup: Setup) -> None:
+    """Refuse what this machine cannot do. Trainer would quietly do something else."""
+    if setup.is_deepspeed:
+        require_extra("deepspeed", "deepspeed", f"`engine: {setup.engine}`")
+    if recipe.context_parallel > 1:
+        require_extra("deepspeed", "deepspeed", "`context_parallel`")
+    if recipe.lora:
+        require_extra("peft", "train", "LoRA")
+    if recipe.wandb:
+        require_extra("wandb", "wandb", "`wandb`")
+    on_gpu = setup.device == "cuda"
+    require(not on_gpu or torch.cuda.is_available(), "There is no CUDA GPU here. Set `device=cpu`.")
+    require(
+        setup.engine != "fsdp2" or on_gpu,
+        "`engine: fsdp2` needs CUDA GPUs: on a CPU, Trainer would run DDP instead. Set `engine=auto`, or zero3.",
+    )
+    require(
+        not setup.is_deepspeed or on_gpu or not torch.cuda.is_available(),
+        "DeepSpeed takes any GPU that it sees. For `device: cpu`, hide them with CUDA_VISIBLE_DEVICES=''.",
+    )
+    require(
+        setup.precision == "fp32" or not on_gpu or _is_ampere(),
+        "`precision: bf16` needs an Ampere or later GPU. Set `precision=fp32`.",
+    )
+    require(
+        setup.attention == "sdpa" or (on_gpu and setup.precision == "bf16" and is_flash_attn_2_available()),
+        "flash-attn needs an Ampere or later GPU, `precision: bf16` and `pip install flash-attn`. "
+        "Without them, set `attention=sdpa`.",
+    )
+    require(
+        setup.engine == "single" or ("LOCAL_RANK" in os.environ and (setup.ranks > 1 or setup.is_sharded)),
+        f"`engine: {setup.engine}` needs a launcher{'' if setup.is_sharded else ' and at least two processes'}. "
+        "Start the run with train/torchrun.sh, or set `engine=auto`.",
+    )
+    for variable in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
+        require(
+            os.environ.get(variable, "false").lower() != "true",
+            f"The launcher chose an engine of its own ({variable}). Choose it with the recipe's `engine` alone.",
+        )
+
+
+def training_arguments(recipe: Recipe, setup: Setup) -> Any:
+    """Making these joins the process group. Held-out scores and checkpoints are left to our own callback."""
+    options: dict[str, Any] = {}
+    if recipe.gradient_checkpointing:
+        is_renamed = "activation_checkpointing" in signature(TrainingArguments).parameters
+        name = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
+        options |= {name: True, f"{name}_kwargs": {"use_reentrant": False}}
+    if setup.engine == "fsdp2":
+        options |= {"fsdp": True, "fsdp_config": {"version": 2}}
+    if setup.is_deepspeed:
+        options["deepspeed"] = _deepspeed_config(setup)
+    arguments = TrainingArguments(
+        output_dir=recipe.output_dir,
+        max_steps=max(recipe.steps, 1),
+        per_device_train_batch_size=recipe.micro_batch_size,
+        gradient_accumulation_steps=recipe.accumulation(setup.ranks),
+        optim="adamw_torch_fused",
+        learning_rate=recipe.learning_rate,
+        lr_scheduler_type="constant_with_warmup" if recipe.schedule == "constant" else recipe.schedule,
+        warmup_steps=recipe.warmup,
+        weight_decay=recipe.weight_decay,
+        adam_beta1=recipe.adam_beta1,
+        adam_beta2=recipe.adam_beta2,
+        max_grad_norm=recipe.max_grad_norm,
+        seed=recipe.seed,
+        bf16=setup.precision == "bf16",
+        use_cpu=setup.device == "cpu" and not setup.is_deepspeed,  # with it, accelerate leaves DeepSpeed out
+        ddp_backend="gloo" if setup.device == "cpu" and setup.engine != "single" else None,
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # one process uses one GPU, and never DataParallel
+    unset_hf_deepspeed_config()  # build the model whole, so that every engine starts from the same weights
+    return arguments
+
+
+def _deepspeed_config(setup: Setup) -> dict[str, Any]:
+    from_trainer = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    zero = {"stage": int(setup.engine[-1]), "reduce_bucket_size": "auto"}
+    if setup.engine == "zero3":
+        zero |= dict.fromkeys(["stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto")
+    return dict.fromkeys(from_trainer, "auto") | {"zero_optimization": zero, "bf16": {"enabled": "auto"}}
+
+
+def engine_in_force(model: Any) -> str:
+    """The engine that wraps a prepared model, found from the model itself."""
+    from torch.distributed.fsdp import FSDPModule
+
+    if hasattr(model, "zero_optimization_stage"):
+        return f"zero{int(model.zero_optimization_stage())}"
+    if isinstance(model, FSDPModule):
+        return "fsdp2"
+    return "ddp" if isinstance(model, torch.nn.parallel.DistributedDataParallel) else "single"
+
+
+def context_group(size: int) -> Any:
+    """The `size` neighbouring ranks that share this rank's rows; None if it has them to itself."""
+    if size == 1:
+        return None
+    import deepspeed
+
+    deepspeed.init_distributed(dist.get_backend())  # for Ulysses; it adopts torch's process group
+    return dist.new_subgroups(size)[0]
+
+
+def leave_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

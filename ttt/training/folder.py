@@ -1,0 +1,119 @@
+"""A run's output folder: whose it is, and checkpoints that appear whole or not at all."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ttt.errors import ConfigError, LoadError
+from ttt.storage import files
+from ttt.storage.locks import lock_for
+from ttt.training.recipe import Recipe
+
+RUN, FINAL, PARTIAL = "run.json", "final", ".partial"
+
+# These may differ when a run is resumed. A sharded optimiser also ties a run to its engine and ranks.
+_FREE = {
+    *("output_dir", "resume", "log_every", "eval_every", "save_every", "keep", "wandb"),
+    *("micro_batch_size", "engine", "context_parallel", "device", "attention", "gradient_checkpointing"),
+}
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise LoadError(f"{str(path)!r} is missing or damaged. Restore it, or choose another `output_dir`.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f"{PARTIAL}-{path.name}")
+    partial.unlink(missing_ok=True)
+    partial.write_text(text, encoding="utf-8")
+    files.sync(partial)
+    files.move(partial, path)
+
+
+class RunFolder:
+    """Making one only looks. All ranks must see the same folder, and only the first changes it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.path = recipe, Path(recipe.output_dir)
+        self.partial = self.path / PARTIAL
+        self.run = self._own_run()
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        names = files.names_in(self.path)
+        steps = sorted((name for name in names if re.fullmatch(r"step-\d+", name)), key=lambda name: int(name[5:]))
+        return [self.path / name for name in (*steps, FINAL) if name in names]
+
+    def latest(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other runs, and clear away what a killed one left half written."""
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(lock_for(self.path).held(wait=False))
+                self.run = self._own_run() or {"id": secrets.token_hex(8), "recipe": asdict(self.recipe)}
+                write_whole(self.path / RUN, json.dumps(self.run, indent=2))
+                files.remove(self.partial)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"Another run is writing to {str(self.path)!r}. Wait for it, or choose another `output_dir`."
+                ) from None
+            except OSError as error:
+                raise ConfigError(
+                    f"Cannot write to {str(self.path)!r}: {error.strerror}. Choose another `output_dir`."
+                ) from None
+            yield
+
+    def publish(self, step: int) -> None:
+        """Give what is in `partial` its name, and only then drop the oldest checkpoints."""
+        for folder, _, names in os.walk(self.partial):
+            for path in (*(Path(folder, name) for name in names), Path(folder)):
+                files.sync(path)
+        files.move(self.partial, self.path / (FINAL if step == self.recipe.steps else f"step-{step:06d}"))
+        for old in self.checkpoints()[: -self.recipe.keep]:
+            files.move(old, self.partial)
+            files.remove(self.partial)
+
+    def _own_run(self) -> dict[str, Any]:
+        """What run.json holds if this recipe may go on with it, and nothing if the folder is free."""
+        name = repr(str(self.path))
+        try:
+            names = [entry for entry in files.names_in(self.path) if not entry.startswith(PARTIAL)]
+        except OSError as error:
+            raise ConfigError(f"Cannot use {name}: {error.strerror}. Choose another `output_dir`.") from None
+        if not names:
+            return {}
+        if RUN not in names:
+            raise ConfigError(f"{name} holds other files, such as {names[0]!r}. Choose an empty `output_dir`.")
+        if not self.recipe.resume:
+            raise ConfigError(f"{name} already holds a run. Go on with it by --resume, or choose another `output_dir`.")
+        run = read_json(self.path / RUN)
+        then = dict(_flat(run.get("recipe") or {"mode": None}))
+        now = dict(_flat(json.loads(json.dumps(asdict(self.recipe)))))
+        for key, value in then.items():
+            if key not in _FREE and now.get(key, ...) != value:
+                raise ConfigError(
+                    f"{name} holds another run: its `{key}` is {value!r}, not {now.get(key, 'as now')!r}. "
+                    "Resume with its settings, or choose another `output_dir`."
+                )
+        return run
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and key != "config":
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,121 @@
+"""The model that a recipe describes: its config, its tokenizer and its starting weights."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ttt.config import TTTConfig
+from ttt.errors import ConfigError
+from ttt.modeling.families import require_family
+from ttt.modeling.loading import load, load_config, load_tokenizer
+from ttt.modeling.patching import is_patched, patch, unpatch
+from ttt.rules.learned import CONV_WIDTH
+from ttt.text import read_text
+from ttt.training.parsing import no_such_key
+from ttt.training.recipe import Lora, Model, Recipe, require
+
+
+def architecture_config(model: Model) -> Any:
+    """The config in `model.architecture`, with the recipe's changes."""
+    try:
+        keys = json.loads(read_text(model.architecture or ""))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{model.architecture!r}, line {error.lineno}: {error.msg}. Correct the JSON.") from None
+    require_family(keys.get("model_type") if isinstance(keys, dict) else None)
+    return _changed(keys, model.config)
+
+
+def base_config(model: Model) -> Any:
+    """The config of `model.base`, with the recipe's changes."""
+    config = load_config(model.base or "", revision=model.revision)
+    changed = _changed(config.to_dict(), model.config)
+    changed._commit_hash = getattr(config, "_commit_hash", None)
+    return changed
+
+
+def _changed(keys: dict[str, Any], changes: dict[str, Any]) -> Any:
+    valid = [key for key in AutoConfig.for_model(keys["model_type"]).to_dict() if key != "model_type"]
+    for key in changes:
+        if key not in valid:
+            raise no_such_key(f"model.config.{key}", [f"model.config.{name}" for name in valid])
+    if isinstance(rope := changes.get("rope_parameters"), dict):
+        changes = changes | {"rope_parameters": (keys.get("rope_parameters") or {}) | rope}
+    try:
+        return AutoConfig.for_model(**keys | changes)
+    except Exception as error:  # transformers' validators share no base class
+        detail = " ".join(str(error).split()).rstrip(".")
+        raise ConfigError(f"The model's config is not valid: {detail}. Correct `model.config`.") from error
+
+
+def fast_weight_config(recipe: Recipe, model_config: Any) -> TTTConfig | None:
+    """The recipe's settings, over those of a base that has trained fast weights."""
+    if recipe.fast_weights is None:
+        return None
+    keys, depth = model_config.to_dict(), model_config.num_hidden_layers
+    if "ttt_layers" in keys and "ttt_rule" not in keys:
+        keys.setdefault("ttt_mode", True)
+    trained = TTTConfig.from_checkpoint(keys, depth)
+    trained = trained if trained and trained.rule == "learned" else None
+    given = {k: v for k, v in asdict(recipe.fast_weights).items() if k in asdict(TTTConfig()) and v is not None}
+    config = replace(trained or TTTConfig(), **given).for_depth(depth)
+    if trained and recipe.model.base:
+        require(
+            (config.layers, config.proj) == (trained.layers, trained.proj),
+            f"{recipe.model.base!r} has fast weights trained for layers {list(trained.layers or ())} with "
+            f"`proj: {trained.proj}`. Set `fast_weights.layers` and `fast_weights.proj` to those, or to null.",
+        )
+    require(
+        recipe.mode != "fast_weights" or recipe.fast_weights.conv or config.proj or recipe.lora,
+        "With `conv` and `proj` off and the base frozen, nothing is left to train. Switch one of them on.",
+    )
+    return config
+
+
+def tokenizer_for(model: Model) -> Any:
+    if model.tokenizer != "bytes":
+        return load_tokenizer(model.tokenizer or model.base or "", revision=None if model.tokenizer else model.revision)
+    names = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
+
+
+def starting_model(recipe: Recipe, model_config: Any, dtype: torch.dtype, attention: str, saved: Path | None) -> Any:
+    """The model on the CPU: from `saved` if that is given, else from the base or from the seed."""
+    options = {"dtype": dtype, "attn_implementation": attention}
+    if saved is not None:
+        return load(saved, **options)
+    if recipe.model.base:
+        return load(recipe.model.base, config=model_config, revision=recipe.model.revision, **options)
+    return AutoModelForCausalLM.from_config(model_config, **options)
+
+
+@torch.no_grad()
+def add_fast_weights(lm: Any, recipe: Recipe, config: TTTConfig | None) -> None:
+    """Patch by `config`, keep the fast weights that the model came with, and freeze what is not to be trained."""
+    trained = {name: parameter for name, parameter in lm.named_parameters() if ".ttt_" in name}
+    if is_patched(lm):
+        unpatch(lm)
+    lm.requires_grad_(recipe.mode != "fast_weights")
+    if config is None or recipe.fast_weights is None:
+        return
+    for name, parameter in patch(lm, config).named_parameters():
+        if name in trained:
+            parameter.copy_(trained[name])
+        if ".ttt_conv" in name and not recipe.fast_weights.conv:
+            parameter.requires_grad_(False).zero_()[:, :, CONV_WIDTH // 2] = 1
+
+
+def add_lora(lm: Any, lora: Lora) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    trainable = [parameter for parameter in lm.parameters() if parameter.requires_grad]
+    settings = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.targets)
+    inject_adapter_in_model(settings, lm)
+    for parameter in trainable:  # PEFT freezes all that is not its own
+        parameter.requires_grad_()

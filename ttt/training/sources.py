@@ -1,0 +1,89 @@
+"""One source's documents, through `datasets`, in an order that can be taken up again at any place."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ttt.errors import InputError, LoadError, TTTError
+from ttt.extras import require_extra
+from ttt.text import normalised
+from ttt.training.files import find_files, read_documents, text_in
+from ttt.training.recipe import Source
+
+Place = tuple[int, int]  # in an epoch's order: a shard, and a record in it
+
+
+class Documents:
+    """A streamed source is shuffled by shard. Any other is first stored in `datasets`' cache, and shuffled whole."""
+
+    def __init__(self, source: Source) -> None:
+        require_extra("datasets", "train", "Training on text")
+        self.source = source
+        with self._explained():
+            self._dataset = self._open_local() if source.path else self._open_hub()
+
+    def read(self, seed: int | None, place: Place = (0, 0)) -> Iterator[tuple[str, Place]]:
+        """Each document from `place` on, with the place after it. With no seed they come in their stored order."""
+        order = list(range(self._dataset.num_shards if self.source.streaming else 1))
+        if seed is not None:
+            random.Random(seed).shuffle(order)
+        with self._explained():
+            for position in range(place[0], len(order)):
+                done = place[1] if position == place[0] else 0
+                for number, record in enumerate(self._records(order[position], seed, done), done + 1):
+                    text = text_in(record, self.source.column, f"{self.source.name!r}, record {number}")
+                    if text.strip():
+                        yield normalised(text), (position, number)
+
+    def _records(self, shard: int, seed: int | None, done: int) -> Iterator[Any]:
+        if self.source.streaming:
+            return islice(self._dataset.shard(self._dataset.num_shards, shard), done, None)
+        if self._shuffled[0] != seed:
+            self._shuffled = seed, self._dataset.shuffle(seed=seed, keep_in_memory=True)
+        dataset = self._dataset if seed is None else self._shuffled[1]
+        return (dataset[index] for index in range(done, len(dataset)))
+
+    _shuffled: tuple[int | None, Any] = (None, None)
+
+    def _open_hub(self) -> Any:
+        from datasets import load_dataset
+
+        source = self.source
+        options = {"split": source.split, "revision": source.revision, "streaming": source.streaming}
+        return load_dataset(source.hub, source.subset, **options)
+
+    def _open_local(self) -> Any:
+        from datasets import Dataset, Features, IterableDataset, Value
+
+        source = self.source
+        # The size and the time make a changed file miss the cache.
+        files = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in find_files(source.name)]
+        options = {"files": files, "column": source.column, "document": source.document}
+        if next(_generate(files, source.column, source.document), None) is None:
+            raise InputError(f"{source.name!r} holds no document with any text. Name other data.")
+        kind = IterableDataset if source.streaming else Dataset
+        return kind.from_generator(_generate, features=Features({source.column: Value("string")}), gen_kwargs=options)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """`datasets` wraps our errors in its own, and has many for a name that it cannot load."""
+        try:
+            yield
+        except TTTError:
+            raise
+        except Exception as error:
+            if isinstance(error.__cause__, TTTError):
+                raise error.__cause__ from None
+            if self.source.path and not isinstance(error, OSError):
+                raise
+            detail = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            remedy = "the disk" if self.source.path else "its name, `subset` and `split`, and the network"
+            raise LoadError(f"Cannot read the data set {self.source.name!r}: {detail}. Check {remedy}.") from error
+
+
+def _generate(files: list[tuple[str, int, int]], column: str, document: str) -> Iterator[dict[str, str]]:
+    for name, _, _ in files:
+        yield from ({column: text} for text in read_documents(Path(name), column, document) if text.strip())
