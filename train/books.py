@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import ttt
+from ttt.modeling.loading import load_config
 from ttt.training import models, read_recipe, train
 from ttt.training.packing import TextRows
 from ttt.training.recipe import Recipe
@@ -26,7 +27,7 @@ def ridge_loss(recipe: Recipe, result: dict) -> float:
     """The base's loss on the held-out rows under the ridge rule, at its default layers."""
     dtype = torch.bfloat16 if result["precision"] == "bf16" else torch.float32
     model = ttt.load(recipe.model.base or "", dtype=dtype, device_map=result["device"])
-    ttt.patch(model, ttt.TTTConfig(rule="ridge", chunk=recipe.fast_weights and recipe.fast_weights.chunk))
+    ttt.patch(model, ttt.TTTConfig(rule="ridge", chunk=load_config(result["checkpoint"]).ttt_chunk))
     rows = TextRows(recipe.data, models.tokenizer_for(recipe.model), recipe.seed).held_out
     total = 0.0
     for ids, labels, positions in zip(rows.ids, rows.labels, rows.positions, strict=True):
@@ -47,7 +48,7 @@ def main(arguments: list[str]) -> None:
     result = train(recipe)
     records = map(json.loads, Path(recipe.output_dir, "log.jsonl").read_text().splitlines())
     loss = {arm: result["metrics"][arm] for arm in ("write_off", "write_on")}
-    loss |= {"fit_alone": record["held_out"]["write_on"] for record in records if record["step"] == 0}
+    loss["fit_alone"] = next((record["held_out"]["write_on"] for record in records if record["step"] == 0), None)
     began = time.perf_counter()
     loss["ridge"] = ridge_loss(recipe, result)
     print(json.dumps({"loss": loss, "ridge_seconds": time.perf_counter() - began} | result, indent=2))
