@@ -67,8 +67,8 @@ def ruler(
     paths = {"essays": essays, "squad": squad, "hotpotqa": hotpotqa}
     source, origins, digests = _source(data, names, sizes, samples, seed, paths, prompter)
     tuning: dict[str, Any] = {"window": window, "learned_window": learned_window, "sentences": sentences}
-    settings = {"seed": seed, "chat": prompter.chat, "thinking": thinking, "yarn": yarn, "shortcuts": shortcuts}
-    settings |= tuning | {"benchmark": "ruler", "generated": data is None} | digests
+    settings: dict[str, Any] = {"benchmark": "ruler", "generated": data is None, "seed": seed, "chat": prompter.chat}
+    settings |= {"thinking": thinking, "yarn": yarn, "shortcuts": shortcuts, **tuning, **digests}
 
     with shards.joined(out) as shard, Ledger(out, job.KEY, shard.rank).opened() as ledger:
         ledger.require(settings)

@@ -110,5 +110,5 @@ def _writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot write to {str(folder)!r}: {error.strerror}. Finished work is kept. Make room, or use another --out."
+            f"Cannot write to {str(folder)!r}: {error.strerror}. What is saved is kept. Make room, or change --out."
         ) from None

@@ -69,7 +69,7 @@ def _essays(path: Path | None) -> Corpus:
             logger.warning("Paul Graham's essays could not be fetched, so the essay tasks use a substitute.")
     if path is None or (str(path) == "bundled" and not path.exists()):
         return Corpus(SUBSTITUTE, substitute_words())
-    texts = []
+    texts: list[Any] = []
     for file in sorted(path.glob("*.txt")) if path.is_dir() else [path]:
         if file.suffix.lower() in (".json", ".jsonl", ".parquet"):
             texts += [row.get("text") for row in read_rows(file)]

@@ -110,9 +110,8 @@ class FromFiles:
             if task and task in (tasks or TASKS) and (length is None or length in (lengths or [length])):
                 self._add(file, task, length or (lengths[0] if lengths and len(lengths) == 1 else None), samples)
         found = {cell.task for cell in self.cells} | {cell.length for cell in self.cells}
-        if (
-            missing := [str(wanted) for wanted in (*(tasks or ()), *(lengths or ())) if wanted not in found]
-        ) or not found:
+        missing = [str(wanted) for wanted in (*(tasks or ()), *(lengths or ())) if wanted not in found]
+        if missing or not found:
             raise InputError(
                 f"{str(path)!r} has no samples for {', '.join(missing) or 'any task'}. Name each file TASK.jsonl "
                 "or TASK/validation.jsonl, or name one file and give its task with --tasks."
