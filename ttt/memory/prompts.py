@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ttt.config import is_count
 from ttt.errors import ConfigError, InputError
@@ -55,26 +56,30 @@ def continue_text(
     on_text: Callable[[str], None] | None,
     options: dict[str, Any],
 ) -> str:
+    options = {"streamer": on_text and _Streamer(tokenizer, on_text)} | options
+    return new_text(tokenizer, ids, continue_ids(lm, tokenizer, [ids], Probe(deltas), max_new_tokens, options)[0])
+
+
+def continue_ids(
+    lm: Any, tokenizer: Any, prompts: Sequence[list[int]], probe: Probe, max_new_tokens: int, options: dict[str, Any]
+) -> list[list[int]]:
+    """What follows each prompt, in one left-padded batch. Rows that end early are filled with padding."""
     if unknown := sorted(set(options) - {*vars(lm.generation_config), *inspect.signature(lm.generate).parameters}):
         raise ConfigError(f"`generate()` has no option {', '.join(unknown)}. See transformers' `GenerationConfig`.")
-    inputs = torch.tensor([ids], device=device_of(lm.get_input_embeddings()))
-    defaults = {
-        "do_sample": False,
-        "use_cache": True,
-        "pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id,
-        "streamer": on_text and _Streamer(tokenizer, on_text),
-    }
-    with probing(Probe(deltas)):
+    padded = pad_sequence([torch.tensor(ids) for ids in prompts], True, padding_value=-1, padding_side="left")
+    inputs = padded.to(device_of(lm.get_input_embeddings()))
+    defaults = {"do_sample": False, "use_cache": True, "pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id}
+    with probing(probe):
         output = lm.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
+            inputs.clamp(min=0),
+            attention_mask=(inputs >= 0).long(),
             max_new_tokens=max_new_tokens,
             **defaults | options,
         )
-    return _new_text(tokenizer, ids, getattr(output, "sequences", output)[0, len(ids) :].tolist())
+    return getattr(output, "sequences", output)[:, inputs.shape[1] :].tolist()
 
 
-def _new_text(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
+def new_text(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
     """Decoded after the prompt's end, since some tokenizers drop the space that begins a text."""
     before, after = decode(tokenizer, prompt[-4:]), decode(tokenizer, prompt[-4:] + new)
     return after[len(before) :] if after.startswith(before) else decode(tokenizer, new)
@@ -92,10 +97,10 @@ class _Streamer:
 
     def put(self, ids: Tensor) -> None:
         (self.new if self.prompt else self.prompt).extend(ids.flatten().tolist())
-        self._send(_new_text(self.tokenizer, self.prompt, self.new).rstrip("\ufffd"))
+        self._send(new_text(self.tokenizer, self.prompt, self.new).rstrip("\ufffd"))
 
     def end(self) -> None:
-        self._send(_new_text(self.tokenizer, self.prompt, self.new))
+        self._send(new_text(self.tokenizer, self.prompt, self.new))
 
     def _send(self, text: str) -> None:
         if len(text) > self.sent:

@@ -24,7 +24,12 @@ class Recalled:
 
 def recall(index: Index, recorder: Recorder, prompt: str, ids: list[int], chat: bool) -> Recalled | None:
     """Select a record for `prompt`, whose tokens are `ids`, and solve for its Δ. Call it inside `own_pass`."""
-    cue = cache(lambda: recorder.keys_of([ids])[0, -1])
+    return recall_by_cue(index, recorder, prompt, chat, cache(lambda: recorder.keys_of([ids])[0, -1]))
+
+
+def recall_by_cue(
+    index: Index, recorder: Recorder, prompt: str, chat: bool, cue: Callable[[], Tensor]
+) -> Recalled | None:
     if (choice := choose(index, recorder, prompt, chat, cue)) is None:
         return None
     ending = recorder.tokenizer.eos_token_id if chat else None

@@ -46,6 +46,8 @@ class Probe:
     keys: dict[int, Tensor] = field(default_factory=dict)  # [B, T, f]
     targets: dict[int, Tensor] = field(default_factory=dict)  # [B, T, d], for the learned rule
     outputs: dict[int, Tensor] = field(default_factory=dict)  # [B, T, d], the MLP's, in the graph
+    # For fast weights in another form: from a layer's keys [B, T, f] to what they add [B, T, d], if anything.
+    readers: Mapping[int, Callable[[Tensor], Tensor | None]] = field(default_factory=dict)
 
 
 class Call:
@@ -233,6 +235,8 @@ class MLPHook:
     def _probed(self, probe: Probe, keys: Tensor, targets: Tensor, output: Tensor) -> Tensor:
         if (delta := probe.deltas.get(self.index)) is not None:
             output = (output + read(keys, delta.to(keys.device))).to(output.dtype)
+        if self.index in probe.readers and (reads := probe.readers[self.index](keys)) is not None:
+            output = (output + reads).to(output.dtype)
         if (offset := probe.offsets.get(self.index)) is not None:
             output = output + offset.to(output)
         if self.index in probe.watch:

@@ -11,7 +11,10 @@ from ttt.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Layout:
-    """Both are [B, T], and on the CPU so that no layer has to wait for the device to read them."""
+    """Both are [B, T], and on the CPU so that no layer has to wait for the device to read them.
+
+    Only a decoding step's `real` stays where its mask is: fetching it would make every step wait.
+    """
 
     real: Tensor  # not padding
     starts: Tensor | None  # begins a document other than the row's first; None if nothing is packed
@@ -23,7 +26,8 @@ def find_layout(kwargs: dict[str, Any], rows: int, length: int) -> Layout:
     if mask is None:
         real = torch.ones(rows, length, dtype=torch.bool, device="cpu")
     elif isinstance(mask, Tensor) and mask.ndim == 2:
-        real = mask[:, -length:].cpu().bool()  # the mask also covers the cached tokens
+        real = mask[:, -length:] != 0  # the mask also covers the cached tokens
+        real = real if length == 1 else real.cpu()
     else:
         raise UnsupportedError(
             "A prepared attention mask (4D, or a dict) hides padding from the fast weights. "

@@ -1,14 +1,16 @@
 """The learned rule over a batch: each row has its own Δ, padding, chunk edges and documents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ttt.config import TTTConfig
 from ttt.modeling.layout import Layout
-from ttt.rules.delta import read
+from ttt.rules.delta import read, widen
 from ttt.rules.learned import read_then_write
 
 
@@ -23,12 +25,19 @@ class Rows:
     delta: Tensor | None  # [B, d, f]; None until some row writes
     keys: tuple[Tensor, ...]  # joined: [B, n, f]
     targets: tuple[Tensor, ...]  # joined: [B, n, d]
-    waiting: Tensor  # [B, n] on the CPU: real tokens that are not yet written
+    flags: tuple[Tensor, ...]  # joined: `waiting`. A decoding step's piece may still be on the device
     removable: int  # how many of the last columns came after every write
+    most: int = 0  # no row has more tokens waiting
+
+    @cached_property
+    def waiting(self) -> Tensor:
+        """[B, n] on the CPU: real tokens that are not yet written. Reading it may wait for the device."""
+        runs = groupby(self.flags, lambda piece: piece.device)
+        return _joined([_joined(list(pieces), 1).cpu() for _, pieces in runs], 1)
 
     @classmethod
     def empty(cls, rows: int) -> "Rows":
-        return cls(None, (), (), torch.zeros(rows, 0, dtype=torch.bool, device="cpu"), 0)
+        return cls(None, (), (), (torch.zeros(rows, 0, dtype=torch.bool, device="cpu"),), 0)
 
     def select(self, rows: Tensor) -> "Rows":
         """The state of the given rows, in their order."""
@@ -41,7 +50,7 @@ class Rows:
             delta=None if self.delta is None else pick(self.delta),
             keys=(pick(torch.cat(self.keys, 1)),) if self.keys else (),
             targets=(pick(torch.cat(self.targets, 1)),) if self.targets else (),
-            waiting=pick(self.waiting),
+            flags=(pick(self.waiting),),
         )
 
     def without_last(self, count: int) -> "Rows":
@@ -50,7 +59,7 @@ class Rows:
             self,
             keys=(torch.cat(self.keys, 1)[:, :-count],),
             targets=(torch.cat(self.targets, 1)[:, :-count],),
-            waiting=self.waiting[:, :-count],
+            flags=(self.waiting[:, :-count],),
             removable=self.removable - count,
         )
 
@@ -68,9 +77,11 @@ def advance(
     The reads are None where they are all zero. `make_values` turns targets [c, C, d] into values.
     """
     size, length = config.chunk_size, keys.shape[1]
-    waiting = torch.cat([state.waiting, layout.real], 1)
-    joined = Rows(state.delta, (*state.keys, keys), (*state.targets, targets), waiting, state.removable + length)
-    if layout.starts is not None or waiting.sum(1).max() >= size:
+    pieces = (*state.keys, keys), (*state.targets, targets), (*state.flags, layout.real)
+    joined = Rows(state.delta, *pieces, state.removable + length, state.most + length)
+    if joined.most >= size:  # only now is the padding looked at, so a decoding step seldom waits for the device
+        joined = replace(joined, flags=(joined.waiting,), most=int(joined.waiting.sum(1).max()))
+    if layout.starts is not None or joined.most >= size:
         return _read_and_write(joined, length, layout, make_values, config)
     reads = None if state.delta is None else read(keys, state.delta)
     if torch.is_grad_enabled():
@@ -84,7 +95,7 @@ def _read_and_write(
     state: Rows, length: int, layout: Layout, make_values: Callable[[Tensor], Tensor], config: TTTConfig
 ) -> tuple[Tensor, Rows]:
     size = config.chunk_size
-    keys, targets = (p[0] if len(p) == 1 else torch.cat(p, 1) for p in (state.keys, state.targets))
+    keys, targets = _joined(state.keys, 1), _joined(state.targets, 1)
     old = keys.shape[1] - length
     documents = [_documents(state.waiting, layout.starts, row) for row in range(len(keys))]
 
@@ -95,7 +106,7 @@ def _read_and_write(
         for columns in row
     ]
     counts = [len(piece) for piece in chunks]
-    all_values = make_values(torch.cat(chunks) if any(counts) else targets.new_zeros(1, *chunks[0].shape[1:]))
+    all_values = make_values(_joined(chunks) if any(counts) else targets.new_zeros(1, *chunks[0].shape[1:]))
     values = iter(all_values[: sum(counts)].split(counts))
 
     reads, deltas, waiting = [], [], torch.zeros_like(state.waiting)
@@ -112,30 +123,36 @@ def _read_and_write(
                 already_read=int((columns < old).sum()),
             )
             pieces.append(piece)
-        row_reads = torch.cat(pieces)
+        row_reads = _joined(pieces)
         if len(row_reads) < length:  # padding reads nothing
-            where = layout.real[index].nonzero()[:, 0].to(keys.device)
+            where = state.waiting[index, old:].nonzero()[:, 0].to(keys.device)
             row_reads = row_reads.new_zeros(length, row_reads.shape[1]).index_copy(0, where, row_reads)
         reads.append(row_reads)
-        deltas.append(row_reads.new_zeros(row_reads.shape[1], keys.shape[2]) if delta is None else delta)
+        deltas.append(widen(keys.new_zeros(row_reads.shape[1], keys.shape[2])) if delta is None else delta)
         waiting[index, columns[len(columns) // size * size :]] = True
 
     first = _first(waiting.any(0))
     removable = _first((state.waiting & ~waiting).any(0).flip(0))
     kept = Rows(
-        torch.stack(deltas),
+        _joined([delta[None] for delta in deltas]),
         (keys[:, first:].clone(),),  # a view would keep the whole prompt's activations alive
         (targets[:, first:].clone(),),
-        waiting[:, first:],
+        (waiting[:, first:],),
         min(removable, waiting.shape[1] - first),
+        int(waiting.sum(1).max()),
     )
-    return torch.stack(reads) + all_values[:0].sum(), kept  # the empty sum: see `advance`
+    all_reads = _joined([row[None] for row in reads])
+    return all_reads if any(counts) else all_reads + all_values[:0].sum(), kept  # the empty sum: see `advance`
 
 
 def _documents(waiting: Tensor, starts: Tensor | None, row: int) -> tuple[Tensor, ...]:
     """The columns of each document in a row. Packed rows have no earlier columns: they use no cache."""
     columns = waiting[row].nonzero()[:, 0]
     return (columns,) if starts is None else columns.tensor_split(starts[row, columns].nonzero()[:, 0])
+
+
+def _joined(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(tuple(pieces), dim)
 
 
 def _take(tensor: Tensor, columns: Tensor) -> Tensor:

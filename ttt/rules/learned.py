@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ttt.rules.delta import add, full_precision, read, widen
+from ttt.rules.scan import Scan
 
 CONV_WIDTH = 5
 
@@ -35,6 +36,21 @@ def read_then_write(
     A chunk reads before it writes, so no token sees its own future, and a partial chunk only reads.
     The first `already_read` keys, fewer than C, came in an earlier call and get no output.
     """
+    if clip is not None or not len(values):
+        return plain_read_then_write(keys, values, delta, lr=lr, clip=clip, already_read=already_read)
+    return Scan.apply(keys, values, delta, lr, already_read)
+
+
+def plain_read_then_write(
+    keys: Tensor,
+    values: Tensor,
+    delta: Tensor | None,
+    *,
+    lr: float,
+    clip: float | None = None,
+    already_read: int = 0,
+) -> tuple[Tensor, Tensor | None]:
+    """`read_then_write` as the paper states it. Its backward pass keeps a Δ for every chunk."""
     chunks, size, width = values.shape
     reads = []
     for index, chunk in enumerate(widen(keys).split(size)):
