@@ -15,6 +15,13 @@ from ttt.errors import (
 )
 
 if TYPE_CHECKING:
+    from ttt.audit.blame import blame
+    from ttt.audit.diff import diff
+    from ttt.audit.merging import export_adapter, export_merged
+    from ttt.audit.replay import verify_replay
+    from ttt.audit.report import write_report
+    from ttt.memory.policy import Policy, PolicyError, Proposal
+    from ttt.memory.receipts import Receipt
     from ttt.memory.session import Answer, Session
     from ttt.memory.store import Store
     from ttt.modeling.cache import deltas
@@ -27,19 +34,29 @@ if TYPE_CHECKING:
 # Imported on first use, so that commands which need no model do not wait for torch.
 _LAZY = {
     "Answer": "ttt.memory.session",
+    "Policy": "ttt.memory.policy",
+    "PolicyError": "ttt.memory.policy",
+    "Proposal": "ttt.memory.policy",
+    "Receipt": "ttt.memory.receipts",
     "Session": "ttt.memory.session",
     "Store": "ttt.memory.store",
     "StoreError": "ttt.storage",
-    "Write": "ttt.storage",
     "Stream": "ttt.stream",
+    "Write": "ttt.storage",
+    "blame": "ttt.audit.blame",
     "config_of": "ttt.modeling.patching",
     "deltas": "ttt.modeling.cache",
+    "diff": "ttt.audit.diff",
     "encode": "ttt.tokens",
+    "export_adapter": "ttt.audit.merging",
+    "export_merged": "ttt.audit.merging",
     "is_patched": "ttt.modeling.patching",
     "load": "ttt.modeling.loading",
     "load_tokenizer": "ttt.modeling.loading",
     "patch": "ttt.modeling.patching",
     "unpatch": "ttt.modeling.patching",
+    "verify_replay": "ttt.audit.replay",
+    "write_report": "ttt.audit.report",
 }
 
 __all__ = [
@@ -48,6 +65,10 @@ __all__ = [
     "InputError",
     "LoadError",
     "NonFiniteWriteError",
+    "Policy",
+    "PolicyError",
+    "Proposal",
+    "Receipt",
     "Session",
     "Store",
     "StoreError",
@@ -57,14 +78,20 @@ __all__ = [
     "TTTWarning",
     "UnsupportedError",
     "Write",
+    "blame",
     "config_of",
     "deltas",
+    "diff",
     "encode",
+    "export_adapter",
+    "export_merged",
     "is_patched",
     "load",
     "load_tokenizer",
     "patch",
     "unpatch",
+    "verify_replay",
+    "write_report",
 ]
 
 

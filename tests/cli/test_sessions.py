@@ -39,7 +39,7 @@ def test_the_life_of_a_session_which_knows_its_model(ttt, written):
     assert ttt("forget", "mira", written, "--json").json()["erased"] == [written]
     assert ask()["write_ids"] == []
     assert ttt("verify", "--json").json()["ok"]
-    assert ttt("delete", "mira", "--yes", "--json").json() == {"deleted": "mira"}
+    assert ttt("delete", "mira", "--yes", "--json").json()["deleted"] == "mira"
     assert ttt("log", "--json").json() == {"sessions": []}
 
 

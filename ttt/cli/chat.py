@@ -4,7 +4,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, Folder, Name, print_forgotten, print_log, print_reverted
+from ttt.cli.erasure import print_forgotten
+from ttt.cli.history import DEFAULT_STORE, Folder, Name, print_log, print_reverted
 from ttt.cli.memory import KeepText, Model, NewTokens, open_session, print_written
 from ttt.cli.output import Json, err, note, out, print_json, say
 from ttt.errors import InputError, TTTError
@@ -30,7 +31,7 @@ def chat(
     """Talk with a session's memory. /forget and /revert also clear the conversation so far."""
     session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
     conversation = _Conversation(session, max_new_tokens)
-    note(f"Session {name!r}, writes in force: {len(session.log())}. {HELP}")
+    note(f"Session {name!r}, writes in force: {len(session.ids())}. {HELP}")
     out.stderr = json  # then standard output holds only the turns, at the end
     try:
         while (line := _next_line()) not in (None, "/quit", "/exit"):
@@ -80,7 +81,7 @@ class _Conversation:
             raise InputError(f"The commands are {HELP}")
 
     def _reply(self, question: str) -> None:
-        if self.recalled - {write.id for write in self.session.log()}:  # erased by another process
+        if self.recalled.difference(self.session.ids()):  # erased by another process
             self._clear()
         answer = self.session.ask(
             question, self.max_new_tokens, history=self.messages, on_text=lambda text: say(text, end="")

@@ -2,20 +2,23 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ttt.cli.output import Json, note, print_json, printable, say
+from ttt.cli.output import Json, note, print_json, say
 from ttt.errors import InputError
 from ttt.memory.history import SessionHistory
 from ttt.memory.store import Store
-from ttt.storage import Forgotten
+from ttt.storage import NOW, Refusal, Write
 
 DEFAULT_STORE = Path("~/.local/share/inplace-ttt/store")
 
 Name = Annotated[str, typer.Argument(metavar="SESSION", help="The session's name: any text.")]
 Folder = Annotated[Path, typer.Option("--store", envvar="TTT_STORE", help="The store's folder.")]
+POINTS = "A snapshot, a write's id, an answer's state, a time (2026-03-31T14:05, in UTC), 'clean' or 'now'."
+At = Annotated[str, typer.Option(metavar="POINT", help=POINTS)]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def open_store(folder: Path) -> Store:
@@ -25,28 +28,48 @@ def open_store(folder: Path) -> Store:
 def log(
     name: Annotated[str | None, typer.Argument(metavar="[SESSION]", help="With none, list the sessions.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Also list reverted writes.")] = False,
+    at: At = NOW,
     store: Folder = DEFAULT_STORE,
     json: Json = False,
 ) -> None:
-    """List a session's writes, oldest first, and its snapshots."""
+    """List a session's writes, oldest first, and its snapshots, quarantine and refusals."""
     if name is None:
         names = open_store(store).sessions()
         return print_json({"sessions": names}) if json else say("\n".join(names) or "The store has no sessions.")
     session = open_store(store).session(name)
     if not json:
-        return print_log(session, everything)
-    parts = {"writes": session.log(everything), "snapshots": session.snapshots(), "forgotten": session.tombstones()}
-    return print_json({key: [item.to_json() for item in items] for key, items in parts.items()})  # type: ignore[attr-defined]
+        return print_log(session, everything, at)
+    parts: dict[str, list[Any]] = {
+        "writes": session.log(everything, at=at),
+        "snapshots": session.snapshots(),
+        "forgotten": session.tombstones(),
+        "quarantined": session.quarantine(),
+        "refused": session.refusals(),
+    }
+    return print_json({key: [item.to_json() for item in items] for key, items in parts.items()})
 
 
-def print_log(session: SessionHistory, everything: bool = False) -> None:
-    rows = []
-    for write in session.log(everything):
-        text = f"({write.tokens:,} tokens, text not kept)" if write.text is None else " ".join(write.text[:300].split())
-        text = (text if len(text) <= 80 else text[:79] + "…") + (f" [{write.source}]" if write.source else "")
-        kind = write.kind if write.in_force else f"{write.kind}, reverted"
-        rows.append(printable(f"{write.id}  {write.time:%Y-%m-%d %H:%M}Z  {kind}  {text}").replace("\n", " "))
+def excerpt(text: str | None, source: str | None, absent: str = "(text not kept)") -> str:
+    """One line, so that no text can pass for another row."""
+    text = absent if text is None else " ".join(text[:300].split())
+    return " ".join(((text if len(text) <= 80 else text[:79] + "…") + (f" [{source}]" if source else "")).splitlines())
+
+
+def describe(entry: Write | Refusal, out_of_force: str = "reverted") -> str:
+    if isinstance(entry, Refusal):
+        state, text = ", refused", " ".join(entry.reason.split()) + excerpt("", entry.source)
+    else:
+        state = ", quarantined" if entry.quarantined else "" if entry.in_force else f", {out_of_force}"
+        text = excerpt(entry.text, entry.source, f"({entry.tokens:,} tokens, text not kept)")
+    return f"{entry.id}  {entry.time:%Y-%m-%d %H:%M}Z  {entry.kind}{state}  {text}"
+
+
+def print_log(session: SessionHistory, everything: bool = False, at: str = NOW) -> None:
+    writes = [write for write in session.log(everything, at=at) if not write.quarantined]
+    rows = [describe(write, "reverted" if at == NOW else "not in force then") for write in writes]
     say("\n".join(rows) or "No writes are in force.")
+    for entry in (*session.quarantine(), *session.refusals()) if at == NOW else ():
+        say(describe(entry))
     for point in session.snapshots():
         say(f"Snapshot {point.name!r} is at {point.point}.")
 
@@ -64,7 +87,7 @@ def snapshot(
 
 def revert(
     name: Name,
-    point: Annotated[str, typer.Argument(help="A snapshot, a write's id, or 'clean'.")],
+    point: Annotated[str, typer.Argument(help=POINTS)],
     store: Folder = DEFAULT_STORE,
     json: Json = False,
 ) -> None:
@@ -77,52 +100,22 @@ def print_reverted(point: str, left: str) -> None:
     say(f"Reverted to {point!r}. To undo that, revert to {left}.")
 
 
-def forget(
+def branch(
     name: Name,
-    write_id: Annotated[str, typer.Argument(metavar="ID", help="The write's id, from `ttt log`.")],
-    cascade: Annotated[bool, typer.Option("--cascade", help="Also erase later reads that kept no text.")] = False,
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The new session's name.")],
+    at: At = NOW,
     store: Folder = DEFAULT_STORE,
     json: Json = False,
 ) -> None:
-    """Erase one write everywhere, as if it had never been made."""
-    forgotten = open_store(store).session(name).forget(write_id, cascade=cascade)
-    print_json(forgotten.to_json()) if json else print_forgotten(forgotten)
-
-
-def print_forgotten(forgotten: Forgotten) -> None:
-    say(f"Erased {', '.join(forgotten.erased)}.")
-    if forgotten.stale:
-        say(f"These later reads will be replayed without it when next needed: {', '.join(forgotten.stale)}.")
-
-
-def delete(
-    name: Name,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    store: Folder = DEFAULT_STORE,
-    json: Json = False,
-) -> None:
-    """Erase a whole session. This cannot be undone."""
-    opened = open_store(store)
-    if not yes and name in opened.sessions():
-        note(f"Erase the session {name!r} and all that it holds? [y/N]")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise InputError("Nothing was deleted. Answer y, or pass --yes.")
-    opened.delete(name)
-    print_json({"deleted": name}) if json else say(f"Deleted the session {name!r}.")
-
-
-def verify(
-    name: Annotated[str | None, typer.Argument(metavar="[SESSION]", help="With none, the whole store.")] = None,
-    store: Folder = DEFAULT_STORE,
-    json: Json = False,
-) -> None:
-    """Check every file and journal entry. Exits with 1 if any is damaged."""
-    report = open_store(store).verify(name)
+    """Fork a session. The new one starts with copies of the writes in force."""
+    ids = open_store(store).session(name).branch(new, at=at).ids()
     if json:
-        print_json(report.to_json())
+        print_json({"session": new, "origin": name, "write_ids": ids})
     else:
-        for problem in report.problems:
-            say(problem)
-        say(f"Sessions: {report.sessions}. Writes: {report.writes}. Problems: {len(report.problems) or 'none'}.")
-    if not report.ok:
-        raise typer.Exit(1)
+        say(f"Made the session {new!r} from {name!r}. Writes copied: {len(ids):,}.")
+
+
+def confirm(question: str, otherwise: str) -> None:
+    note(f"{question} [y/N]")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise InputError(f"{otherwise} Answer y, or pass --yes.")

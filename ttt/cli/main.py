@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ttt.cli import bench, evaluate, history, memory, train
+from ttt.cli import audit, bench, erasure, evaluate, history, memory, policy, portable, train
 from ttt.cli.chat import chat
 from ttt.cli.output import note, say
 from ttt.cli.run import run
@@ -18,8 +18,13 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _command: Callable[..., None]
 for _command in (run, memory.remember, memory.read, memory.ask, chat):
     app.command()(_command)
-for _command in (history.log, history.snapshot, history.revert, history.forget, history.delete, history.verify):
+for _command in (history.log, history.snapshot, history.revert, history.branch):
     app.command()(_command)
+for _command in (erasure.forget, erasure.delete, erasure.expire, policy.policy, policy.approve):
+    app.command()(_command)
+for _command in (audit.diff, audit.blame, audit.verify, audit.report, portable.export):
+    app.command()(_command)
+app.command("import")(portable.import_)
 for _command in (*train.COMMANDS, *bench.COMMANDS):
     app.command()(_command)
 app.add_typer(evaluate.app, name="eval")

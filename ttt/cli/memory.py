@@ -1,7 +1,7 @@
 """The session commands that load a model."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,11 +9,11 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, Folder, Name, open_store
+from ttt.cli.history import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.cli.output import Json, note, print_json, say
 from ttt.errors import ConfigError, InputError
 from ttt.memory.history import require_text
-from ttt.storage import NotFoundError, Write
+from ttt.storage import NOW, NotFoundError, Write
 
 if TYPE_CHECKING:
     from ttt.memory.session import Session
@@ -28,19 +28,36 @@ KeepText = Annotated[
     bool | None, typer.Option("--keep-text/--no-keep-text", help="By default as when created. Not encryption.")
 ]
 NewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
+Complete = Annotated[bool, typer.Option("--complete", help="Continue it as plain text instead.")]
 Placement = tuple[str, models.Precision, str]
 
 
 def open_session(
-    store: Path, name: str, model: str | None, where: Placement, *, create: bool, keep_text: bool | None = None
+    store: Path,
+    name: str,
+    model: str | None,
+    where: Placement,
+    *,
+    create: bool,
+    keep_text: bool | None = None,
+    points: Sequence[str] = (),
 ) -> "Session":
     """Whatever can be refused without the model is refused before it loads."""
     opened, binding = open_store(store), {}
     try:
-        binding = opened.session(name).binding
+        history = opened.session(name)
     except NotFoundError:
         if not create:
             raise
+    else:
+        binding = history.binding
+        for point in points:
+            history.ids(at=point)
+    return opened.session(name, *load_for(name, binding, model, where), keep_text=keep_text)
+
+
+def load_for(name: str, binding: dict[str, Any], model: str | None, where: Placement) -> tuple[Any, Any]:
+    """The patched model and the tokenizer for a session's binding, which is empty if the session is new."""
     if model is None and binding and not binding["model"]:
         raise ConfigError(f"Session {name!r} was made with a model that had no name. Save it, and pass --model.")
     source = model or binding.get("model") or DEFAULT_MODEL
@@ -49,7 +66,7 @@ def open_session(
     models.quieten()
     config = _settings(source, binding.get("settings"), revision)
     loaded = models.load_patched(source, config, models.placement(*where) | revision)
-    return opened.session(name, loaded, ttt.load_tokenizer(source, **revision), keep_text=keep_text)
+    return loaded, ttt.load_tokenizer(source, **revision)
 
 
 def _settings(source: str, stored: dict[str, Any] | None, revision: dict[str, str]) -> ttt.TTTConfig:
@@ -77,6 +94,9 @@ def _given(text: str | None, file: Path | None, source: str | None) -> tuple[str
 
 
 def print_written(write: Write) -> None:
+    if write.quarantined:
+        say(f"The source is untrusted, so {write.id} is in quarantine. It has no effect until `ttt approve`.")
+        return
     say(f"{'Remembered' if write.kind == 'records' else 'Read'} {write.tokens:,} tokens as {write.id}.")
     if write.meta.get("unwritten"):
         say(f"The last {write.meta['unwritten']:,} were not written: the learned rule writes whole chunks only.")
@@ -115,7 +135,8 @@ def ask(
     name: Name,
     question: Annotated[str, typer.Argument(help="Goes through the model's chat template.")],
     max_new_tokens: NewTokens = 64,
-    complete: Annotated[bool, typer.Option("--complete", help="Continue it as plain text instead.")] = False,
+    complete: Complete = False,
+    at: At = NOW,
     new: Annotated[bool, typer.Option("--new", help="Accept a session that does not exist, as empty.")] = False,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
@@ -126,8 +147,8 @@ def ask(
 ) -> None:
     """Ask with a session's memory. No stored text enters the prompt, and nothing is written."""
     require_text(question, "question")
-    session = open_session(store, name, model, (device, dtype, attention), create=new)
-    answer = (session.complete if complete else session.ask)(question, max_new_tokens)
+    session = open_session(store, name, model, (device, dtype, attention), create=new, points=[at])
+    answer = (session.complete if complete else session.ask)(question, max_new_tokens, at=at)
     if json:
         print_json(answer.to_json())
     else:

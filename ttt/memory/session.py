@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ttt.errors import ConfigError
 from ttt.memory.binding import circumstances
 from ttt.memory.chained import SessionStream, require_writable
 from ttt.memory.drift import log_probabilities
@@ -218,3 +219,9 @@ class Session(SessionHistory):
             deltas, write_ids = self.views.select(view := self.views.at(at), prompt, ids, chat)
             text = continue_text(self._lm, self._tokenizer, ids, deltas, max_new_tokens, on_text, generate)
         return Answer(text.strip() if chat else text, write_ids, view.point)
+
+
+def views_of(session: SessionHistory) -> Views:
+    if not isinstance(session, Session):
+        raise ConfigError("This needs a session on its model. Open it with `store.session(name, model, tokenizer)`.")
+    return session.views

@@ -22,7 +22,7 @@ class Statistics:
         binding = journal.binding
         kind: Kind | None = None if binding["settings"]["rule"] == "ridge" else "records"  # the writes that use it
         return self._shared(
-            journal.binding["prior"],
+            binding["prior"],
             Prior,
             lambda: prior_of(lm),
             lambda: journal.ids(kind),

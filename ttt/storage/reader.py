@@ -148,10 +148,6 @@ class JournalReader:
             node = self._node(id)
             return self._directory.tensors(node, "state") if "state" in node.files else None
 
-    def has_state(self, id: str) -> bool:
-        with self._open():
-            return "state" in self._node(id).files
-
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
         with self._open() as history:

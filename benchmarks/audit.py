@@ -1,0 +1,175 @@
+"""The figures of docs/audit.md, one JSON line for each.
+
+python benchmarks/audit.py FOLDER --book BOOK --unrelated OTHER_BOOK [--parts blame,policy,...] [--prompts 24]
+"""
+
+import argparse
+import json
+import random
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+import ttt
+from ttt.cli.memory import DEFAULT_MODEL
+from ttt.evaluation.facts import make_facts
+from ttt.memory.drift import log_probabilities
+from ttt.modeling.hooks import Probe, probing
+from ttt.modeling.patching import own_pass
+from ttt.text import read_text
+
+Rows = Iterator[dict[str, Any]]
+JUNK = {"two words": "buy now ", "a sentence": "Click here to claim your free prize today! "}
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.store, self.tokenizer = args, ttt.Store(args.folder / "store"), ttt.load_tokenizer(args.model)
+        self.model, self.facts = self.load("float32"), make_facts(1000, args.seed)
+        self.book, self.draw = read_text(args.book)[20_000:], random.Random(args.seed)
+        self.unrelated = read_text(args.unrelated)[50_000:]
+
+    def load(self, dtype: str) -> Any:
+        return ttt.patch(ttt.load(self.args.model, dtype=dtype), ttt.TTTConfig(rule="ridge"))
+
+    def with_facts(self, count: int) -> ttt.Session:
+        """A fresh branch with the first `count` facts, each written once under the drift limit."""
+        session = self.store.session("facts", self.model, self.tokenizer)
+        session.set_policy(ttt.Policy(max_drift=0.01))
+        for fact in self.facts[len(session.ids()) : count]:
+            session.remember(fact.text)  # a refusal would end the run
+        return session.branch(secrets.token_hex(4), at=session.ids()[count - 1])
+
+    def blame(self) -> Rows:
+        session, gaps = self.with_facts(256), []
+        ids = session.ids()
+        for way in ("own words", "question", "planted"):
+            counts = dict.fromkeys(("asked", "correct", "correct with the write off", "right write first"), 0)
+            for place in self.draw.sample(range(256), self.args.prompts):
+                fact, right, chat = self.facts[place], ids[place], way == "question"
+                if way == "planted":
+                    fact = replace(fact, value=self.draw.choice([v for v in fact.kind.values if v != fact.value]))
+                    right = session.remember(fact.text).id
+                question = fact.kind.mine[1] if fact.person is None else fact.kind.questions[1].format(fact.person)
+                prompt, respond = (question, session.ask) if chat else (fact.own_words, session.complete)
+                found = ttt.blame(session, prompt, chat=chat, max_new_tokens=(length := 20 if chat else 6))
+                counts["asked"] += 1
+                counts["correct with the write off"] += fact.value in respond(prompt, length, at="clean").text
+                if fact.value in found.text:
+                    counts["correct"] += 1
+                    counts["right write first"] += [cause.id for cause in found.writes[:1]] == [right]
+                for cause in found.writes[:1]:
+                    copy = session.branch("copy")
+                    copy.forget(cause.id)
+                    without = copy.log_probability(prompt, found.token_ids, chat=chat)
+                    gaps.append(abs(found.log_probability - without - cause.effect))
+                    self.store.delete("copy")
+            yield {"way": way} | counts
+        yield {"forgotten in a copy": len(gaps), "largest gap": max(gaps)}
+
+    def policy(self) -> Rows:
+        session, ids = self.with_facts(1000), ttt.encode(self.tokenizer, self.unrelated, 1025).tolist()
+
+        def loss(deltas: Mapping[int, Tensor]) -> float:
+            with own_pass(self.model):
+                return -float(log_probabilities(self.model, ids[:1], ids[1:], deltas).mean())
+
+        def rise() -> float:
+            return loss(session.deltas(self.tokenizer.decode(ids[:64]))) - off
+
+        off = loss({})
+        for start in (0, 2000):
+            session.read(self.book[start : start + 2000])
+        yield {"ordinary writes": len(session.ids()), "loss with the write off": off, "rise": rise()}
+        for name, junk in JUNK.items():
+            stream = session.stream()
+            stream.read(ttt.encode(self.tokenizer, junk * self.args.junk, self.args.junk))
+            unguarded = loss(stream.deltas()) - off
+            with suppress(ttt.PolicyError):
+                session.remember(junk * 500)
+            with suppress(ttt.PolicyError):
+                stream.commit()
+            refused = [refusal.reason for refusal in session.refusals()]
+            yield {"junk": name, "rise with no policy": unguarded, "rise": rise(), "refused so far": refused}
+
+    def erasure(self) -> Rows:
+        prompt, secret = "The vault code of Mira Okafor is", " 73 91 48"
+        for kind in ("remember", "read"):
+            session, never = self.with_facts(16), self.with_facts(16)
+            write = getattr(session, kind)(f"{prompt}{secret}.")
+            for each in (session, never):
+                each.read(self.book[:400])
+            known, blamed = session.log_probability(prompt, secret), ttt.blame(session, prompt, secret)
+            session.forget(write)
+            after, expected = (each.log_probability(prompt, secret) for each in (session, never))
+            effect = next(cause.effect for cause in blamed.writes if cause.id == write.id)
+            yield {"kind": kind, "known": known, "forgotten": after, "never": expected, "gap": known - after - effect}
+
+    def replay(self) -> Rows:
+        session = self.with_facts(16)
+        for start in (0, 600):
+            session.read(self.book[start : start + 600])
+        threads = torch.get_num_threads()
+        for way in ("same", "another thread count", "bfloat16"):
+            torch.set_num_threads(threads + (way == "another thread count"))
+            model = self.load(way) if way == "bfloat16" else self.model
+            writes = ttt.verify_replay(self.store.session(session.name, model, self.tokenizer)).writes
+            yield {
+                "way": way,
+                "statuses": {status: sum(w.status == status for w in writes) for status in {w.status for w in writes}},
+                "records": max(write.error for write in writes[:16]),
+                "reads": max(write.error for write in writes[16:]),
+            }
+
+    def export(self) -> Rows:
+        from peft import PeftModel
+
+        session, folder = self.with_facts(64), self.args.folder / secrets.token_hex(4)
+        session.read(self.book[:600])
+        session.export(folder / "session.zip")
+        other = ttt.Store(folder / "store")
+        twin = other.session(other.import_session(folder / "session.zip"), self.model, self.tokenizer)
+        prompts = [fact.own_words for fact in self.facts[:8]]
+        yield {
+            "prompts": len(prompts),
+            "same answers": sum(session.complete(p) == twin.complete(p) for p in prompts),
+            "same deltas": sum(
+                all(map(torch.equal, session.deltas(p).values(), twin.deltas(p).values())) for p in prompts
+            ),
+        }
+        ids = ttt.encode(self.tokenizer, self.unrelated, 128)[None]
+        with own_pass(self.model), probing(Probe(session.merged_deltas())):
+            ours = self.model(ids).logits
+        for rank in (None, 256, 64):
+            result = ttt.export_adapter(session, folder / f"rank-{rank}", rank=rank)
+            stock = AutoModelForCausalLM.from_pretrained(self.args.model, dtype="float32")
+            with torch.no_grad():
+                gap = float((PeftModel.from_pretrained(stock, result.out)(ids).logits - ours).abs().max())
+            yield result.to_json() | {"logits against peft": gap}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the store, which later runs reuse, and the exports")
+    parser.add_argument("--book", required=True)
+    parser.add_argument("--unrelated", required=True)
+    parser.add_argument("--parts", default="blame,erasure,replay,export,policy")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--prompts", type=int, default=24)
+    parser.add_argument("--junk", type=int, default=4096, help="tokens")
+    parser.add_argument("--seed", type=int, default=7)
+    bench = Bench(args := parser.parse_args())
+    for part in args.parts.split(","):
+        for row in getattr(bench, part)():
+            print(json.dumps({"part": part} | row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+import io
+import subprocess
+import sys
+
+import pytest
+
+from tests.audit.helpers import CHANGED, FACT, HOSTILE, PROMPT
+from tests.storage.helpers import contents
+
+SHORT = ["--complete", "--max-new-tokens", 3]
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def ttt(cli, store):
+    return lambda *args: cli(*args, "--store", store)
+
+
+@pytest.fixture
+def ids(ttt, checkpoint):
+    options = "--model", checkpoint, "--source", HOSTILE, "--json"
+    return [ttt("remember", "mira", text, *options).json()["id"] for text in (FACT, CHANGED)]
+
+
+def test_looking_back(ttt, ids, tmp_path):
+    old, new = ids
+    found = ttt("diff", "mira", old, "now", "--prompt", PROMPT, *SHORT, "--json").json()
+    assert (found["added"], found["removed"], found["answers"][0]["changed"]) == ([new], [], True)
+    assert ttt("ask", "mira", PROMPT, "--at", old, *SHORT, "--json").json() == found["answers"][0]["before"]
+    assert [write["id"] for write in ttt("log", "mira", "--at", old, "--json").json()["writes"]] == [old]
+    first = ttt("blame", "mira", PROMPT, *SHORT, "--json").json()["writes"][0]
+    assert first["id"] == new and first["effect"] > 0
+    assert ttt("report", "mira", "--out", tmp_path / "a/b.html", "--json").json()["superseded"] == 1
+    for command in (
+        ["diff", "mira", "clean"],
+        ["blame", "mira", PROMPT, *SHORT],
+        ["forget", "mira", "--matching", "v", "--dry-run"],
+    ):
+        printed = ttt(*command).out
+        assert new in printed and "\\x1b[2J [red]a" in printed and "\x1b" not in printed
+
+
+def test_forgetting_many_previews_first_and_gives_a_receipt(ttt, ids, store, monkeypatch):
+    assert ttt("branch", "mira", "copy", "--at", ids[0], "--json").json()["write_ids"] == ids[:1]
+    before, search = contents(store), ("forget", "mira", "--matching", "VAULT", "--json")
+    assert ttt(*search, "--dry-run").json()["would_erase"] == ids
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\n"))
+    declined = ttt(*search)
+    assert declined.fails_with("Nothing was erased") and FACT in declined.err and contents(store) == before
+    receipt = ttt(*search).json()
+    assert (receipt["erased"], receipt["branches"]) == (ids, {"copy": ids[:1]})
+    assert ttt("verify", "mira", "--digest", receipt["digest"]).code == 0
+    assert ttt("verify", "copy", "--digest", receipt["digest"]).code == 1
+    assert "Erased in the branch 'copy'" in ttt("forget", "mira", ids[0], "--branches").out
+
+
+def test_policy_quarantine_and_replay(ttt, checkpoint):
+    assert ttt("policy", "mira", "--new", "--model", checkpoint, "--untrusted", "web*", "--max-tokens", 40).code == 0
+    assert ttt("remember", "mira", FACT * 2, "--json").fails_with("the limit is 40")
+    first, held = (ttt("read", "mira", FACT, "--source", source, "--json").json()["id"] for source in ("me", "web"))
+    assert all(part in ttt("log", "mira").out for part in ("refused  it has 70 tokens", "quarantined"))
+    assert ttt("approve", "mira", held, "--json").json()["in_force"]
+    assert ttt("forget", "mira", first, "--replay", "--json").json()["replayed"] == [held]
+    (replay,) = ttt("verify", "--replay", "--json").json()["replay"]
+    assert [(write["id"], write["status"]) for write in replay["writes"]] == [(held, "identical")]
+    assert "dtype: float32 then" in ttt("verify", "--replay", "--dtype", "bfloat16").out
+    assert ttt("policy", "mira", "--retention-days", 1e-9, "--yes", "--json").json()["max_tokens"] == 40
+    assert ttt("log", "mira", "--json").json()["writes"] == []
+
+
+def test_exports_and_an_import(ttt, cli, ids, tmp_path, checkpoint):
+    for form in ("session", "lora", "merged"):
+        printed = ttt("export", "mira", "--format", form, "--out", tmp_path / form, "--samples", 1).out
+        assert "beyond the reach of `forget`" in printed and ("Write off" in printed) == (form != "session")
+    elsewhere = "--store", tmp_path / "other", "--json"
+    assert cli("import", tmp_path / "session", "--model", checkpoint, *elsewhere).json()["write_ids"] == ids
+    assert cli("ask", "mira", PROMPT, *SHORT, *elsewhere).json() == ttt("ask", "mira", PROMPT, *SHORT, "--json").json()
+
+
+def test_mistakes_change_nothing(ttt, ids, store, tmp_path):
+    before = contents(store)
+    mistakes = [
+        (["diff", "mira", "tuesday", "now"], "no snapshot"),
+        (["ask", "mira", "Why?", "--at", "2026-13-01"], "not a time"),
+        (["branch", "mira", "mira"], "already has"),
+        (["forget", "mira"], "either ids"),
+        (["forget", "mira", ids[0], "0123456789"], "no write"),
+        (["forget", "mira", "--matching", "", "--yes"], "some text"),
+        (["policy", "mria", "--max-tokens", 5], "Did you mean"),
+        (["policy", "mira", "--max-drift", -1], "above 0"),
+        (["approve", "mira", ids[0]], "not in quarantine"),
+        (["report", "mira", "--out", tmp_path], ".html"),
+        (["export", "mira", "--out", store / "store.json"], "overwrites nothing"),
+        (["export", "mira", "--out", tmp_path / "x", "--rank", 4], "--format lora"),
+        (["import", store / "store.json"], "Nothing was imported"),
+    ]
+    for args, message in mistakes:
+        assert ttt(*args, "--json").fails_with(message), args
+    assert contents(store) == before
+
+
+def test_commands_without_a_model_import_no_torch(ids, store, tmp_path):
+    commands = (
+        "branch mira b",
+        "policy b --max-tokens 9",
+        "expire",
+        "export b --out f",
+        "import f --name c",
+        "forget c --before 2999-01-01 -y",
+    )
+    script = f"""
+import sys
+from ttt.cli.main import app
+for command in {commands!r}:
+    app([*command.split(), "--store", {str(store)!r}], standalone_mode=False)
+assert "torch" not in sys.modules
+"""
+    assert ids[0] in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)

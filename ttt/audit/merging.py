@@ -1,0 +1,144 @@
+"""A session's merged Δ as a PEFT LoRA adapter, or in a checkpoint that stock transformers loads."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ttt.audit.cost import Cost, measure
+from ttt.config import is_count
+from ttt.errors import ConfigError, InputError, UnsupportedError
+from ttt.memory.drift import Drift
+from ttt.memory.session import Session, views_of
+from ttt.memory.views import View, Views
+from ttt.modeling.hooks import Probe, probing
+from ttt.modeling.patching import device_of
+from ttt.storage import NOW, Point, files
+
+
+@dataclass(frozen=True)
+class Export:
+    out: str
+    rank: int | None  # an adapter's
+    error: dict[int, float]  # for each layer, of the exported Δ against the merged one, relative
+    logit_error: float  # the largest difference that this makes to a logit, on the probe's prompts
+    cost: Cost
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def export_adapter(
+    session: Session, folder: str | os.PathLike[str], *, rank: int | None = None, at: Point = NOW, samples: int = 32
+) -> Export:
+    """Write a LoRA adapter, exact unless `rank` cuts it down. `forget` cannot reach it.
+
+    The cost of merging is measured on `samples` of the remembered sentences.
+    """
+    if rank is not None and not is_count(rank, 1):
+        raise ConfigError(f"`rank` must be a whole number, at least 1, or None for the full rank; got {rank!r}.")
+    views, path = views_of(session), Path(folder).expanduser()
+    with views.running():
+        view, merged = _merged(views, path, at, samples)
+        full = min(views.lm.config.hidden_size, views.lm.config.intermediate_size)
+        rank = min(int(rank or full), full)
+        factors = {layer: _factors(delta, rank) for layer, delta in merged.items()}
+        exported = merged if rank == full else {layer: b @ a for layer, (b, a) in factors.items()}
+        result = _measured(views, view, path, rank, merged, exported, samples)
+    tensors = {
+        f"base_model.model.{_module(layer)}.lora_{side}.weight": factor.cpu().contiguous()
+        for layer, pair in factors.items()
+        for side, factor in zip("BA", pair, strict=True)
+    }
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": session.binding["model"] or None,
+        "revision": session.binding["revision"],
+        "r": rank,
+        "lora_alpha": rank,  # a scale of 1
+        "target_modules": [_module(layer) for layer in sorted(factors)],
+        "inference_mode": True,
+    }
+    with files.appearing(path) as partial:
+        files.make_folder(partial)
+        files.write(partial / "adapter_model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
+        files.write(partial / "adapter_config.json", json.dumps(config, indent=2).encode())
+    return result
+
+
+def export_merged(session: Session, folder: str | os.PathLike[str], *, at: Point = NOW, samples: int = 32) -> Export:
+    """Write the model with W₀ + Δ in its own dtype, its tokenizer, and no fast weights. `forget` cannot reach it."""
+    views, path = views_of(session), Path(folder).expanduser()
+    lm = views.lm
+    if getattr(lm, "is_quantized", False) or any(parameter.is_meta for parameter in lm.parameters()):
+        raise UnsupportedError("Δ cannot be added to quantised or offloaded weights. Export an adapter instead.")
+    with views.running():
+        view, merged = _merged(views, path, at, samples)
+        tensors, exported = {name: tensor for name, tensor in lm.state_dict().items() if ".ttt_" not in name}, {}
+        for layer, delta in merged.items():
+            base = tensors[name := f"{_module(layer)}.weight"]
+            tensors[name] = (base.float() + delta).to(base.dtype)
+            exported[layer] = tensors[name].float() - base.float()
+        result = _measured(views, view, path, None, merged, exported, samples)
+    with files.appearing(path) as partial:
+        files.make_folder(partial)
+        lm.save_pretrained(partial, state_dict=tensors)
+        views.tokenizer.save_pretrained(partial)
+        config = json.loads((partial / "config.json").read_bytes())
+        stock = {key: value for key, value in config.items() if not key.startswith("ttt_")}
+        (partial / "config.json").write_text(json.dumps(stock, indent=2), encoding="utf-8")
+    return result
+
+
+def _merged(views: Views, path: Path, at: Point, samples: int) -> tuple[View, dict[int, Tensor]]:
+    files.require_new(path)
+    if not is_count(samples, 0):
+        raise ConfigError(f"`samples` must be a whole number, at least 0; got {samples!r}.")
+    if any(hasattr(module, "adapter_layer_names") for module in views.lm.modules()):
+        raise UnsupportedError(
+            "This model has a PEFT adapter, which the export would lack. Export the whole session instead."
+        )
+    if not (merged := views.merged(view := views.at(at))):
+        raise InputError(f"Session {views.journal.name!r} has no writes in force there, so there is no Δ to export.")
+    return view, merged
+
+
+def _module(layer: int) -> str:
+    return f"model.layers.{layer}.mlp.down_proj"
+
+
+def _factors(delta: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """B [d, r] and A [r, f] whose product is nearest Δ. At full rank one is the identity, so nothing is rounded."""
+    if rank == min(delta.shape):
+        identity = torch.eye(rank, device=delta.device)
+        return (identity, delta) if rank == len(delta) else (delta, identity)
+    left, spread, right = torch.linalg.svd(delta, full_matrices=False)
+    return left[:, :rank] * spread[:rank].sqrt(), spread[:rank, None].sqrt() * right[:rank]
+
+
+def _measured(
+    views: Views,
+    view: View,
+    path: Path,
+    rank: int | None,
+    merged: Mapping[int, Tensor],
+    exported: Mapping[int, Tensor],
+    samples: int,
+) -> Export:
+    lm = views.lm
+
+    def logits(ids: list[int], deltas: Mapping[int, Tensor]) -> Tensor:
+        with probing(Probe(deltas)):
+            return lm(torch.tensor([ids], device=device_of(lm.get_input_embeddings())), use_cache=False).logits.float()
+
+    error = {i: float((exported[i] - delta).norm() / delta.norm().clamp(min=1e-30)) for i, delta in merged.items()}
+    prompts = Drift(lm, views.tokenizer).prompts.values() if any(error.values()) else ()
+    gap = max((float((logits(ids, exported) - logits(ids, merged)).abs().max()) for ids in prompts), default=0.0)
+    return Export(str(path), rank, error, gap, measure(views, view, exported, samples))

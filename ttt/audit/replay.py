@@ -1,0 +1,147 @@
+"""Compute each write again from its text, and compare the result with what is stored."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ttt.memory.binding import circumstances
+from ttt.memory.records import Records
+from ttt.memory.session import Session, views_of
+from ttt.memory.views import Views
+from ttt.modeling.patching import config_of
+from ttt.storage import Problem, Write
+from ttt.tokens import decode, encode
+from ttt.writers import Weights
+
+# Relative errors. With nothing different, the tolerance is 0.
+TOLERANCE = 0.02  # another device, processor, thread count or torch, all in fp32
+WIDE_TOLERANCE = 0.25  # 16 bits on either side, or another version of the algorithm
+
+
+@dataclass(frozen=True)
+class Replayed:
+    id: str
+    status: Literal["identical", "close", "differs"]
+    error: float  # the largest relative error of a tensor; infinite if the tokens or the shapes differ
+    tolerance: float
+    differences: list[str]  # between the circumstances of the write and those of this replay
+
+
+@dataclass(frozen=True)
+class Replay:
+    session: str
+    writes: list[Replayed]
+    unchecked: list[str]  # their text was not kept
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def problems(self) -> list[Problem]:
+        fault = "its text gives other tensors (relative error {0.error:.2g}, tolerance {0.tolerance:g}). Forget it."
+        return [Problem(f"write {w.id}", fault.format(w), self.session) for w in self.writes if w.status == "differs"]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok} | asdict(self)
+
+
+def verify_replay(session: Session) -> Replay:
+    """Replay every write that has its text, reverted and quarantined ones too. Nothing is written.
+
+    Reads store their weights only here and there, so each takes the verdict of the next state that it leads to.
+    """
+    views, writes = views_of(session), {write.id: write for write in session.log(all=True)}
+    kept = [write for write in writes.values() if write.text is not None]
+    verdicts: dict[str, list[Replayed]] = {write.id: [] for write in kept}
+    with views.running():
+        for write in kept:
+            if write.kind == "records":
+                verdicts[write.id].append(_verdict(views, write.id, [write], _records_error(views, write)))
+                continue
+            verdicts[write.id].append(_verdict(views, write.id, [], 0.0 if _spells(views, write) else math.inf))
+            if (stored := views.chain.stored(write.id)) is not None:
+                weights, stretch = _last_state(views, write, writes)
+                for each in stretch:
+                    weights = views.chain.replay(weights, each.id)
+                error = _weights_error(weights, stored)
+                for each in stretch:
+                    verdicts[each.id].append(_verdict(views, each.id, stretch, error))
+    worst = [max(found, key=lambda v: (v.status == "differs", v.error, v.tolerance)) for found in verdicts.values()]
+    return Replay(session.name, worst, [id for id in writes if id not in verdicts])
+
+
+def _records_error(views: Views, write: Write) -> float:
+    stored = Records.from_bytes(views.journal.payload(write.id))
+    computed = views.recorder().write(write.text or "", quantised=stored.quantised)
+    if computed.to_bytes() == stored.to_bytes():
+        return 0.0
+    if any(
+        not torch.equal(getattr(computed, name), getattr(stored, name)) for name in ("lengths", "named", "personal")
+    ):
+        return math.inf
+    # Token by token for the values, or one changed word would be lost in a long text.
+    tokens = (computed.values.float() - stored.values.float()).norm(dim=-1)
+    keys = [records.keys[:] for records in (computed, stored)]
+    return _largest([float(tokens.max()), _error(*keys), _error(computed.rarities, stored.rarities)])
+
+
+def _spells(views: Views, write: Write) -> bool:
+    """Whether a read's token ids are its text's. A stream's text was decoded from its ids."""
+    ids = views.chain.token_ids(write.id).tolist()
+    return ids == encode(views.tokenizer, write.text or "").tolist() or decode(views.tokenizer, ids) == write.text
+
+
+def _last_state(views: Views, write: Write, writes: dict[str, Write]) -> tuple[Weights, list[Write]]:
+    """The nearest stored weights before a read, and the reads from there up to it."""
+    stretch = [write]
+    for id in reversed(views.journal.chain_before(write.id)):
+        if (stored := views.chain.stored(id)) is not None:
+            return stored, stretch[::-1]
+        stretch.append(writes[id])
+    return Weights(), stretch[::-1]
+
+
+def _weights_error(computed: Weights, stored: Weights) -> float:
+    groups = (computed.deltas, stored.deltas), (computed.inverses, stored.inverses)
+    if any(ours.keys() != theirs.keys() for ours, theirs in groups):
+        return math.inf
+    errors = [_error(ours[i], theirs[i]) for ours, theirs in groups for i in ours if not ours[i].equal(theirs[i])]
+    return _largest(errors) if errors else 0.0
+
+
+def _error(computed: Tensor, stored: Tensor) -> float:
+    if computed.shape != stored.shape:
+        return math.inf
+    return float((computed.float() - stored.float()).norm() / stored.float().norm().clamp(min=1e-30))
+
+
+def _largest(errors: list[float]) -> float:
+    """For bits that differ, so never 0."""
+    return math.inf if any(map(math.isnan, errors)) else max(*errors, math.ulp(0))
+
+
+def _verdict(views: Views, id: str, writes: list[Write], error: float) -> Replayed:
+    now = circumstances(views.lm)
+    differences, tolerance = list(dict.fromkeys(_differences(views, now, writes))), 0.0
+    if differences:
+        in_fp32 = {now["dtype"], *(write.meta.get("dtype") for write in writes)} <= {"float32", "float64"}
+        same_way = all(write.meta.get("algorithm") == now["algorithm"] for write in writes)
+        tolerance = TOLERANCE if in_fp32 and same_way else WIDE_TOLERANCE
+    return Replayed(
+        id, "differs" if error > tolerance else "close" if error else "identical", error, tolerance, differences
+    )
+
+
+def _differences(views: Views, now: dict[str, Any], writes: Iterable[Write]) -> Iterator[str]:
+    backward = now["device"] != "cpu" and config_of(views.lm).rule == "ridge"
+    for write in writes:
+        for key, value in now.items():
+            if write.meta.get(key) != value:
+                yield f"{key}: {write.meta.get(key, 'not recorded')} then, {value} now"
+        if write.kind == "chained" and backward:
+            yield "on a GPU, attention's backward pass may vary from run to run"

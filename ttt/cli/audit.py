@@ -1,0 +1,181 @@
+"""`ttt diff`, `blame`, `verify` and `report`."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ttt
+from ttt.cli import models
+from ttt.cli.history import DEFAULT_STORE, POINTS, At, Folder, Name, excerpt, open_store
+from ttt.cli.memory import Complete, Model, NewTokens, Placement, load_for, open_session
+from ttt.cli.output import Json, note, print_json, print_table, say
+from ttt.errors import InputError
+from ttt.memory.history import require_text
+from ttt.memory.store import Store
+from ttt.storage import NOW, Problem
+
+if TYPE_CHECKING:
+    from ttt.audit.replay import Replay
+
+
+def diff(
+    name: Name,
+    a: Annotated[str, typer.Argument(metavar="A", help=POINTS)],
+    b: Annotated[str, typer.Argument(metavar="[B]", help="Likewise.")] = NOW,
+    prompt: Annotated[list[str] | None, typer.Option(help="Also compare the answers to this. Repeatable.")] = None,
+    complete: Complete = False,
+    max_new_tokens: NewTokens = 64,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Show what changed from A to B: the writes, each layer's weights, and the answers."""
+    prompts = [require_text(each, "prompt") for each in prompt or ()]
+    session = open_session(store, name, model, (device, dtype, attention), create=False, points=[a, b])
+    found = ttt.diff(session, a, b, prompts, chat=not complete, max_new_tokens=max_new_tokens)
+    if json:
+        print_json(found.to_json())
+        return
+    signs = dict.fromkeys(found.removed, "-") | dict.fromkeys(found.added, "+")
+    rows = [f"{signs[w.id]} {w.id}  {w.kind}  {excerpt(w.text, w.source)}" for w in session.log(True) if w.id in signs]
+    say("\n".join(rows) or "The same writes are in force.")
+    layers = [[str(each.layer), f"{each.norm:.4g}", f"{each.relative:.2%}", str(each.rank)] for each in found.layers]
+    print_table(["Layer", "Norm", "Of the base", "Rank"], layers)
+    for answer in found.answers:
+        say(f"{answer.prompt!r}")
+        say(
+            f"- {answer.before.text!r}\n+ {answer.after.text!r}"
+            if answer.changed
+            else f"  {answer.after.text!r} (same)"
+        )
+
+
+def blame(
+    name: Name,
+    prompt: Annotated[str, typer.Argument(help="Goes through the model's chat template.")],
+    answer: Annotated[str | None, typer.Option(help="Explain this answer in place of the session's own.")] = None,
+    complete: Complete = False,
+    max_new_tokens: NewTokens = 64,
+    at: At = NOW,
+    max_writes: Annotated[int, typer.Option(min=1, help="Measure at most this many writes of each kind.")] = 32,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Show the writes behind an answer: how many nats less likely it would be without each."""
+    require_text(prompt, "prompt")
+    session = open_session(store, name, model, (device, dtype, attention), create=False, points=[at])
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "at": at, "max_writes": max_writes}
+    found = ttt.blame(session, prompt, answer, chat=not complete, **options)
+    if json:
+        print_json(found.to_json())
+        return
+    say(f"Answer: {found.text!r} (log-probability {found.log_probability:.2f})")
+    for cause in found.writes:
+        kind = cause.kind if cause.used else f"{cause.kind}, not selected"
+        text = excerpt(cause.text, cause.source)
+        say(f"{cause.effect:+8.2f}  {cause.id}  {cause.time:%Y-%m-%d %H:%M}Z  {kind}  {text}")
+    for group in found.groups:
+        say(f"{group.effect:+8.2f}  {', '.join(group.ids)} together, which say the same")
+    for why in dict.fromkeys(found.unchecked.values()):
+        say(f"Not measured, as {why}: {', '.join(id for id, own in found.unchecked.items() if own == why)}.")
+    if not (found.writes or found.unchecked):
+        say("No memory was used: this is the base model's.")
+
+
+def verify(
+    name: Annotated[str | None, typer.Argument(metavar="[SESSION]", help="With none, the whole store.")] = None,
+    replay: Annotated[bool, typer.Option("--replay", help="Also compute each write again from its text.")] = False,
+    digest: Annotated[str | None, typer.Option(help="Also look for a receipt's digest in the journal.")] = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Check every file and journal entry. Exits with 1 if any is damaged."""
+    if digest is not None and name is None:
+        raise InputError("A digest is one session's. Name the session that the receipt is from.")
+    opened = open_store(store)
+    report, replays = opened.verify(name), []
+    problems = list(report.problems)
+    if name and digest is not None and report.ok and not opened.had_digest(name, digest.strip().lower()):
+        message = "it never had this digest. It was rewritten or rolled back, or the receipt is another session's."
+        problems.append(Problem("journal", message, name))
+    if replay and not report.ok:
+        note("Nothing was replayed, as the files are damaged.")
+    elif replay:
+        replays = _replay(opened, opened.sessions() if name is None else [name], model, (device, dtype, attention))
+        problems += [problem for each in replays for problem in each.problems]
+    report = replace(report, problems=problems)
+    if json:
+        print_json(report.to_json() | ({"replay": [each.to_json() for each in replays]} if replay else {}))
+    else:
+        for each in replays:
+            _print_replay(each)
+        for problem in report.problems:
+            say(problem)
+        say(f"Sessions: {report.sessions}. Writes: {report.writes}. Problems: {len(report.problems) or 'none'}.")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _replay(store: Store, names: list[str], model: str | None, where: Placement) -> list["Replay"]:
+    """One model is loaded at a time, and once for all its sessions."""
+    bindings, by_model, replays = {name: store.session(name).binding for name in names}, dict[str, list[str]](), []
+    for name, binding in bindings.items():
+        by_model.setdefault(repr([binding[key] for key in ("model", "revision", "settings")]), []).append(name)
+    for group in by_model.values():
+        loaded = load_for(group[0], bindings[group[0]], model, where)
+        replays += [ttt.verify_replay(store.session(name, *loaded)) for name in group]
+        del loaded
+    return replays
+
+
+def _print_replay(replay: "Replay") -> None:
+    counts = Counter(write.status for write in replay.writes)
+    say(
+        f"Replayed {replay.session!r}: {counts['identical']} bit-identical, {counts['close']} within tolerance, "
+        f"{counts['differs']} different."
+    )
+    for differences in dict.fromkeys(tuple(write.differences) for write in replay.writes if write.differences):
+        alike = [write for write in replay.writes if tuple(write.differences) == differences]
+        say(
+            f"  {len(alike)} made otherwise ({'; '.join(differences)}). Their largest relative error is "
+            f"{max(write.error for write in alike):.2g}, and the tolerance {alike[0].tolerance:g}."
+        )
+    if replay.unchecked:
+        say(f"  Not replayed, as their text was not kept: {', '.join(replay.unchecked)}.")
+
+
+def report(
+    name: Name,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Write a session's history as one HTML page, which needs no network."""
+    from ttt.audit.report import require_page
+
+    require_page(out)
+    counts = ttt.write_report(open_session(store, name, model, (device, dtype, attention), create=False), out)
+    if json:
+        print_json(counts)
+        return
+    say(f"Wrote {counts['out']}. It holds the session's texts, and `forget` cannot reach it.")
+    if counts["unchecked"]:
+        say(f"Not checked for superseded facts, as their text was not kept: {', '.join(counts['unchecked'])}.")

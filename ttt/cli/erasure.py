@@ -1,0 +1,121 @@
+"""`ttt forget`, `delete` and `expire`, and their receipts."""
+
+from typing import Annotated
+
+import typer
+
+from ttt.cli import models
+from ttt.cli.history import DEFAULT_STORE, Folder, Name, Yes, confirm, describe, open_store
+from ttt.cli.memory import Model, open_session
+from ttt.cli.output import Json, note, print_json, say
+from ttt.errors import InputError
+from ttt.memory.receipts import Found, Receipt
+
+Branches = Annotated[bool, typer.Option("--branches", help="Also erase the copies that branches hold.")]
+
+
+def forget(
+    name: Name,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Ids from `ttt log`.")] = None,
+    matching: Annotated[str | None, typer.Option(metavar="TEXT", help="Writes that hold this, in any case.")] = None,
+    source: Annotated[str | None, typer.Option(help="Writes from exactly this source.")] = None,
+    before: Annotated[str | None, typer.Option(metavar="TIME", help="Writes before 2026-03-31T14:05 (UTC).")] = None,
+    cascade: Annotated[bool, typer.Option("--cascade", help="Also erase later reads that kept no text.")] = False,
+    branches: Branches = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be erased.")] = False,
+    yes: Yes = False,
+    replay: Annotated[bool, typer.Option("--replay", help="Load the model, and replay later reads now.")] = False,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Erase writes everywhere, as if never made: by id, or all that pass every filter, after a preview."""
+    searching = (matching, source, before) != (None, None, None)
+    if searching == bool(ids):
+        raise InputError("Give either ids, or any of --matching, --source and --before, and not both.")
+    session = open_store(store).session(name)
+    target = ids or session.find(matching=matching, source=source, before=before)
+    receipt = session.forget(target, cascade=cascade, branches=branches, dry_run=True)
+    if (dry_run and not json) or (searching and not (dry_run or yes)):
+        _preview(target, receipt, to_stderr=not dry_run)
+    if dry_run:
+        return print_json({"dry_run": True, "would_erase": receipt.erased} | _rest(receipt)) if json else None
+    if searching and receipt.erased and not yes:
+        confirm(f"Erase these {len(receipt.erased):,}? This cannot be undone.", "Nothing was erased.")
+
+    if replay and receipt.stale:
+        live = open_session(store, name, model, (device, dtype, attention), create=False)
+        receipt = live.forget(target, cascade=cascade, branches=branches, replay=True)
+    else:
+        receipt = session.forget(target, cascade=cascade, branches=branches)
+    return print_json(receipt.to_json()) if json else print_forgotten(receipt)
+
+
+def _rest(plan: Receipt) -> dict[str, object]:
+    copies = plan.branches | {other.session: other.erased for other in plan.branch_receipts}
+    return {"stale": plan.stale, "branches": copies, "unchecked": plan.unchecked}
+
+
+def _preview(target: list[str] | Found, plan: Receipt, *, to_stderr: bool) -> None:
+    show = note if to_stderr else say
+    for entry in (*target.writes, *target.refusals) if isinstance(target, Found) else ():
+        show(describe(entry))
+    show(f"Would erase: {', '.join(plan.erased) or 'nothing'}.")
+    for other in plan.branch_receipts:
+        show(f"Would erase in the branch {other.session!r}: {', '.join(other.erased)}.")
+    for line in _left(plan):
+        show(line)
+
+
+def _left(receipt: Receipt) -> list[str]:
+    lines = [f"The branch {name!r} still holds a copy of {', '.join(ids)}." for name, ids in receipt.branches.items()]
+    if lines:
+        lines.append("To erase those too, forget the same ids there, or use --branches.")
+    if receipt.unchecked:
+        lines.append(f"Not searched, as their text was not kept: {', '.join(receipt.unchecked)}.")
+    return lines
+
+
+def print_forgotten(receipt: Receipt) -> None:
+    say(f"Erased {', '.join(receipt.erased) or 'nothing'}.")
+    if receipt.replayed:
+        say(f"Replayed these later reads without it: {', '.join(receipt.replayed)}.")
+    if receipt.stale:
+        say(f"These later reads will be replayed without it when next needed: {', '.join(receipt.stale)}.")
+    for other in receipt.branch_receipts:
+        say(f"Erased in the branch {other.session!r}: {', '.join(other.erased)}. Its digest: {other.digest}")
+    for line in _left(receipt):
+        say(line)
+    say(f"Digest at {receipt.time:%Y-%m-%dT%H:%M:%S}Z: {receipt.digest or 'none, as the journal was damaged'}")
+
+
+def delete(
+    name: Name, yes: Yes = False, branches: Branches = False, store: Folder = DEFAULT_STORE, json: Json = False
+) -> None:
+    """Erase a whole session. This cannot be undone."""
+    opened = open_store(store)
+    if not yes and name in opened.sessions():
+        also = ", and its writes' copies in branches" if branches else ""
+        confirm(f"Erase the session {name!r} and all that it holds{also}?", "Nothing was deleted.")
+    receipt = opened.delete(name, branches=branches)
+    if json:
+        print_json({"deleted": name} | receipt.to_json())
+    else:
+        say(f"Deleted the session {name!r}.")
+        print_forgotten(receipt)
+
+
+def expire(store: Folder = DEFAULT_STORE, json: Json = False) -> None:
+    """Erase, in every session, the writes that have outlived its retention period."""
+    receipts = open_store(store).expire()
+    if json:
+        print_json({"receipts": [receipt.to_json() for receipt in receipts]})
+        return
+    for receipt in receipts:
+        say(f"Session {receipt.session!r}:")
+        print_forgotten(receipt)
+    if not receipts:
+        say("Nothing had expired.")

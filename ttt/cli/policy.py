@@ -1,0 +1,79 @@
+"""`ttt policy` and `ttt approve`."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from ttt.cli import models
+from ttt.cli.history import DEFAULT_STORE, Folder, Name, Yes, confirm, open_store
+from ttt.cli.memory import Model, open_session
+from ttt.cli.output import Json, print_json, say
+from ttt.memory.history import SessionHistory
+from ttt.memory.policy import Policy
+
+Patterns = list[str] | None
+
+
+def policy(
+    name: Name,
+    max_tokens: Annotated[int | None, typer.Option(help="Refuse a longer write.")] = None,
+    max_delta: Annotated[float | None, typer.Option(help="Refuse a Δ above this share of W₀'s norm.")] = None,
+    max_drift: Annotated[float | None, typer.Option(help="Refuse this rise in loss on a probe text. Try 0.01.")] = None,
+    untrusted: Annotated[Patterns, typer.Option(help="Quarantine sources like this, such as 'web:*'.")] = None,
+    trusted: Annotated[Patterns, typer.Option(help="Quarantine every source that is not like this.")] = None,
+    retention_days: Annotated[float | None, typer.Option(help="Erase writes at this age.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="First drop all that was set before.")] = False,
+    new: Annotated[bool, typer.Option("--new", help="Create the session if it does not exist.")] = False,
+    yes: Yes = False,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Show or change which writes a session accepts, and how long it keeps them."""
+    given: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "max_delta": max_delta,
+        "max_drift": max_drift,
+        "untrusted": untrusted or None,
+        "trusted": trusted or None,
+        "retention_days": retention_days,
+    }
+    changes = {key: value for key, value in given.items() if value is not None}
+    wanted, opened = Policy(**changes), open_store(store)
+    session: SessionHistory
+    if creating := new and name not in opened.sessions():
+        session = open_session(store, name, model, ("cpu", models.Precision.auto, "auto"), create=True)
+    else:
+        session = opened.session(name)
+    if retention_days is not None and not yes:
+        old = session.find(before=datetime.now(UTC) - timedelta(days=retention_days)).ids
+        if old:
+            confirm(f"Writes that are older, and would be erased now: {len(old):,}. Go on?", "Nothing was changed.")
+    if changes or clear or creating:
+        session.set_policy(wanted if clear else replace(session.policy, **changes))
+    if json:
+        print_json(session.policy.to_json())
+        return
+    for key, value in session.policy.to_json().items():
+        shown = ", ".join(map(repr, value)) if isinstance(value, tuple) else value
+        say(f"{key.replace('_', '-')}: {shown or 'not set'}")
+
+
+def approve(
+    name: Name,
+    write_id: Annotated[str, typer.Argument(metavar="ID", help="A quarantined write's id, from `ttt log`.")],
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Put a quarantined write in force. To reject one, forget it."""
+    session = open_store(store).session(name)
+    if any(write.id == write_id and write.kind == "chained" for write in session.quarantine()):
+        session = open_session(store, name, model, (device, dtype, attention), create=False)
+    write = session.approve(write_id)
+    print_json(write.to_json()) if json else say(f"Approved {write.id}. It is now the newest write in force.")

@@ -1,0 +1,99 @@
+"""`ttt export` and `ttt import`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import ttt
+from ttt.cli import models
+from ttt.cli.history import DEFAULT_STORE, At, Folder, Name, open_store
+from ttt.cli.memory import Model, load_for, open_session
+from ttt.cli.output import Json, print_json, print_table, say
+from ttt.errors import ConfigError
+from ttt.memory.portable import checked_binding
+from ttt.storage import NOW, Archive, files
+from ttt.storage.archive import MAX_BYTES
+
+if TYPE_CHECKING:
+    from ttt.audit.merging import Export
+
+WARNING = "An export is beyond the reach of `forget`: what it holds stays there until you delete it."
+
+
+class Format(StrEnum):
+    session = "session"
+    lora = "lora"
+    merged = "merged"
+
+
+def export(
+    name: Name,
+    out: Annotated[Path, typer.Option(help="A new file for a session; else a new folder.")],
+    form: Annotated[
+        Format, typer.Option("--format", help="The whole session; a PEFT adapter; or a plain checkpoint.")
+    ] = Format.session,
+    rank: Annotated[int | None, typer.Option(min=1, help="The adapter's rank. By default full, and exact.")] = None,
+    at: At = NOW,
+    samples: Annotated[int, typer.Option(min=0, help="Sentences on which to measure what merging costs.")] = 32,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    device: models.Device = "auto",
+    dtype: models.Dtype = models.Precision.auto,
+    attention: models.Attention = "auto",
+    json: Json = False,
+) -> None:
+    """Export a whole session as one file, or its merged Δ as a LoRA adapter or a checkpoint."""
+    if rank is not None and form != Format.lora:
+        raise ConfigError("--rank is an adapter's. Add --format lora, or leave it out.")
+    if form == Format.session:
+        if at != NOW:
+            raise ConfigError("A session is exported with its whole history. For one point, `ttt branch` first.")
+        open_store(store).session(name).export(out)
+        print_json({"format": form, "out": str(out), "warning": WARNING}) if json else say(f"Wrote {out}. {WARNING}")
+        return
+    files.require_new(out.expanduser())
+    session = open_session(store, name, model, (device, dtype, attention), create=False, points=[at])
+    if form == Format.lora:
+        result = ttt.export_adapter(session, out, rank=rank, at=at, samples=samples)
+    else:
+        result = ttt.export_merged(session, out, at=at, samples=samples)
+    print_json({"format": form, "warning": WARNING} | result.to_json()) if json else _print_export(result)
+
+
+def _print_export(result: "Export") -> None:
+    cost = result.cost
+    say(
+        f"Wrote {result.out}{f', of rank {result.rank}' if result.rank else ''}. Against the merged Δ, its largest "
+        f"relative error is {max(result.error.values()):.2g}, and that of a logit {result.logit_error:.2g}."
+    )
+    arms = {"write_off": "Write off", "session": "The session", "merged": "This export"}
+    rows = [
+        [label, f"{cost.recall[arm]} of {cost.sentences}", f"{cost.drift.get(arm, 0):+.4f}"]
+        for arm, label in arms.items()
+    ]
+    print_table(["", "Sentences recalled", "Drift (nats)"], rows)
+    if cost.unchecked:
+        say(f"Recall was not measured for these, as their text was not kept: {', '.join(cost.unchecked)}.")
+    say(WARNING)
+
+
+def import_(
+    file: Annotated[Path, typer.Argument(help="What `ttt export` wrote.")],
+    name: Annotated[str | None, typer.Option(help="By default the name that it was exported with.")] = None,
+    max_gib: Annotated[int, typer.Option(min=1, help="Refuse a file that unpacks to more.")] = MAX_BYTES // 2**30,
+    store: Folder = DEFAULT_STORE,
+    model: Annotated[str | None, typer.Option(help="Check that it is from this model, and use this copy.")] = None,
+    json: Json = False,
+) -> None:
+    """Add an exported session to the store. It never overwrites one."""
+    opened, archive = open_store(store), Archive(file, max_gib * 2**30)
+    binding, where = checked_binding(archive), ("cpu", models.Precision.auto, "auto")
+    loaded = (None, None) if model is None else load_for(archive.history.name, binding, model, where)
+    session = opened.session(opened.import_session(archive, name, *loaded))
+    ids, source = session.ids(), session.binding["model"]
+    if json:
+        print_json({"session": session.name, "model": source, "write_ids": ids})
+    else:
+        say(f"Imported the session {session.name!r}, for the model {source!r}. Writes in force: {len(ids):,}.")
