@@ -44,7 +44,7 @@ def test_the_drift_check_refuses_what_harms_the_probe(session, model, tokenizer)
     session.remember(FACT)
     refused(session, "max_drift", session.read, junk)
     session.set_policy(ttt.Policy(max_drift=1e-3))
-    refused(session, "max_drift", session.remember, " ".join(f"{prompt} {junk[:80]}now." for prompt, _ in PROBE))
+    refused(session, "max_drift", session.remember, f"{PROBE[-1][0]} zzzz qqqq xxxx.")  # it gets past the gate
     session.set_policy(ttt.Policy(max_drift=2 * drift))
     session.read(junk)
     assert_identical(session.deltas(), twin.deltas())

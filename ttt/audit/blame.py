@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ttt.memory.drift import log_probabilities
 from ttt.memory.history import require_text
 from ttt.memory.prompts import continue_text, require_fits
 from ttt.memory.recalling import Recalled, recall
+from ttt.memory.records import Recorder
 from ttt.memory.selection import Index
 from ttt.memory.session import Session, views_of
 from ttt.memory.views import View, Views, plus
@@ -105,6 +107,10 @@ class _Trial:
         self.records = dict(view.index.writes) if view.index else {}
         self.answer: list[int] = []
 
+    @cached_property
+    def recorder(self) -> Recorder:
+        return _OnePrompt(self.views.recorder())
+
     def fix_answer(self, answer: str | None, max_new_tokens: int) -> str:
         lm, tokenizer = self.views.lm, self.views.tokenizer
         if answer is not None:
@@ -123,7 +129,7 @@ class _Trial:
 
     def select(self, without: Collection[str]) -> Recalled | None:
         writes = {id: records for id, records in self.records.items() if id not in without}
-        return recall(Index(writes), self.views.recorder(), self.prompt, self.ids, self.chat) if writes else None
+        return recall(Index(writes), self.recorder, self.prompt, self.ids, self.chat) if writes else None
 
     def contenders(self) -> Iterator[Recalled]:
         """The selected write, then the one that would be selected without it, and so on.
@@ -153,7 +159,20 @@ class _Trial:
         return float((self.scores - self.score(found, weights.deltas)).sum())
 
     def _with(self, chained: Mapping[int, Tensor], found: Recalled | None) -> Mapping[int, Tensor]:
-        return chained if found is None else plus(chained, self.views.recorder().layer, found.delta)
+        return chained if found is None else plus(chained, self.recorder.layer, found.delta)
+
+
+class _OnePrompt(Recorder):
+    """Selection is done many times for one prompt, whose keys need only one pass of the model."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        vars(self).update(vars(recorder))
+        self._last: tuple[list[list[int]], Tensor] | None = None
+
+    def keys_of(self, rows: list[list[int]]) -> Tensor:
+        if self._last is None or self._last[0] != rows:
+            self._last = rows, super().keys_of(rows)
+        return self._last[1]
 
 
 class _Tokens:
