@@ -9,16 +9,16 @@ fast_weights:
   chunk: 256
   target: input_embed
   init: fit
-  fit_tokens: 49152
+  fit_tokens: 40960
 window: 256
 data:
   length: 4096
-  held_out_rows: 4
+  held_out_rows: 3
   sources: [../examples/book.txt]
 
-steps: 12
+steps: 6
 batch_size: 1
 learning_rate: 1e-4
 warmup: 0.05
 weight_decay: 0
-log_every: 4
+log_every: 2

@@ -124,7 +124,7 @@ def training_arguments(recipe: Recipe, setup: Setup) -> Any:
         max_grad_norm=recipe.max_grad_norm,
         seed=recipe.seed,
         bf16=setup.precision == "bf16",
-        use_cpu=setup.device == "cpu" and not setup.is_deepspeed,  # with it, accelerate leaves DeepSpeed out
+        use_cpu=setup.device == "cpu",
         ddp_backend="gloo" if setup.device == "cpu" and setup.engine != "single" else None,
         ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=False,
@@ -161,7 +161,8 @@ def engine_in_force(model: Any) -> str:
         return f"zero{int(model.zero_optimization_stage())}"
     if isinstance(model, FSDPModule):
         return "fsdp2"
-    return "ddp" if isinstance(model, torch.nn.parallel.DistributedDataParallel) else "single"
+    is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    return "ddp" if is_ddp and dist.get_world_size() > 1 else "single"
 
 
 def context_group(size: int) -> Any:

@@ -39,7 +39,7 @@ def estimate(recipe: Recipe, setup: Setup, model_config: Any, config: TTTConfig 
         "weights": weights,
         "gradients": 4 * trained // sharers,
         "optimizer": optimiser // sharers,
-        "activations": tokens * _bytes_per_token(recipe, model_config, narrow),
+        "activations": tokens * _bytes_per_token(recipe, setup, model_config, narrow),
         "fast_weights": _rule_bytes(recipe, model_config, config, tokens),
         "loss": 10 * min(LOGITS_AT_ONCE, tokens * len(head)) + (4 + narrow) * head.numel() * head.requires_grad,
     }
@@ -47,12 +47,13 @@ def estimate(recipe: Recipe, setup: Setup, model_config: Any, config: TTTConfig 
     return {"parameters": frozen + trained, "trained_parameters": trained, "memory_gb": gigabytes}
 
 
-def _bytes_per_token(recipe: Recipe, config: Any, narrow: int) -> int:
+def _bytes_per_token(recipe: Recipe, setup: Setup, config: Any, narrow: int) -> int:
     d, f, attended = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
     # Two norms, which work in fp32; queries, keys, values and their result; the MLP's four wide tensors.
     layer = (16 + 4 * narrow) * d + (8 + 4 * narrow) * attended + 4 * narrow * f
     if recipe.gradient_checkpointing:  # each layer's input, and one layer with its gradients
-        return config.num_hidden_layers * 4 * d + 3 * layer // 2
+        residual = narrow if setup.is_sharded or recipe.mode == "fast_weights" else 4  # autocast leaves it fp32
+        return config.num_hidden_layers * residual * d + 3 * layer // 2
     return config.num_hidden_layers * layer
 
 

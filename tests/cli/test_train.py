@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.training.conftest import private_datasets  # noqa: F401
+from tests.training.helpers import documents, write_recipe
+
+
+@pytest.fixture
+def recipe(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_recipe(tmp_path, checkpoint)
+
+
+def test_a_frozen_base_is_trained_and_then_opened_by_the_other_commands(cli, recipe, tmp_path):
+    done = cli("train", recipe, "mode=fast_weights", "learning_rate=3e-2", "--json")
+    trained = done.json()["checkpoint"]
+    assert trained == "checkpoints/recipe/final"
+    assert all(word in done.err for word in ("tokens/s", "‖Δ‖/‖W‖ 0:", "with the write on", "follow a complete chunk"))
+    assert trained in cli("train", recipe, "mode=fast_weights", "learning_rate=3e-2", "--resume").out
+
+    text = " ".join(documents(5))
+    (tmp_path / "a.txt").write_text(text)
+    reading = cli("run", "a.txt", "--model", trained, "--window", 4, "--json").json()
+    assert reading["settings"]["rule"] == "learned"
+    assert abs(reading["gain"]) > 1e-4
+    assert cli("convert", trained, "whole", "--json").json() == {"checkpoint": "whole"}
+    assert cli("run", "a.txt", "--model", "whole", "--window", 4, "--json").json()["loss"] == reading["loss"]
+
+    assert cli("read", "mira", text, "--model", trained, "--store", "store").code == 0
+    assert len(cli("ask", "mira", "What?", "--store", "store", "--json").json()["write_ids"]) == 1
+
+
+def test_a_dry_run(cli, recipe, tmp_path):
+    plan = cli("train", recipe, "engine=zero3", "--dry-run", "--ranks", 2, "--json").json()
+    assert (plan["engine"], plan["ranks"], plan["accumulation"], plan["tokens"]) == ("zero3", 2, 2, 4 * 4 * 24)
+    shown = cli("train", recipe, "engine=zero3", "--dry-run")
+    assert all(word in shown.out for word in ("follow a complete chunk", "optimizer", "total"))
+    assert "It would not start here" in shown.err
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_errors_are_one_line(cli, recipe):
+    assert cli("train", recipe, "stepz=3", "--json").fails_with("Did you mean `steps`?")
+    assert cli("train", "absent.yaml").fails_with("There is no file 'absent.yaml'")
+    assert cli("train", recipe, "--ranks", 2).fails_with("--ranks is for --dry-run")
+    assert cli("train", recipe, "data.sources.0.column=body").fails_with("text.jsonl', line 1: there is no column")
+    assert cli("train", recipe, "fast_weights.clip=0", "--dry-run").fails_with("`clip` must be")
+
+
+def test_a_bad_recipe_is_refused_without_torch(recipe):
+    program = "import sys, ttt.cli.main as m\ntry: m.main(sys.argv[1:])\nfinally: print('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", program, "train", recipe, "x=1"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "False\n")

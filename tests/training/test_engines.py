@@ -1,0 +1,156 @@
+"""Two CPU ranks against one process, and runs that are killed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ttt
+from tests.helpers import ROOT, assert_identical, assert_match
+from tests.training import workers
+from tests.training.helpers import recipe_for, records, weights
+from tests.training.ranks import launch
+from ttt.training import train
+
+FROZEN = ("mode=fast_weights", "lora.rank=2")
+
+
+@pytest.fixture(scope="module")
+def alone(recipe_file, tmp_path_factory):
+    """The folder of the same run in one process, with the whole batch at once."""
+    done = {}
+
+    def run(*overrides):
+        if overrides not in done:
+            done[overrides] = tmp_path_factory.mktemp("alone")
+            train(recipe_for(recipe_file, done[overrides], "micro_batch_size=4", *overrides))
+        return done[overrides]
+
+    return run
+
+
+def assert_same_run(found, expected):
+    def figures(folder):
+        steps = [[r["step"], r["loss"], r["grad_norm"], r["learning_rate"], r["delta_ratio"]] for r in records(folder)]
+        return steps, records(folder, "held_out")[-1]["held_out"]["loss"]
+
+    assert_match(figures(found), figures(expected))
+    torch.testing.assert_close(weights(found / "final"), weights(expected / "final"), atol=1e-4, rtol=0)
+    name = "model.layers.0.mlp.ttt_conv.weight"
+    assert (weights(found / "final")[name] - weights(found / "step-000002")[name]).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("engine", "wrapper", "held", "stepped"),
+    [
+        ("ddp", "DistributedDataParallel", 1, 1),
+        ("fsdp2", "FSDPQwen3ForCausalLM", 0.5, 0.5),
+        ("zero2", "DeepSpeedEngine", 1, 0.5),
+        ("zero3", "DeepSpeedEngine", 0.5, 0.5),
+    ],
+)
+def test_two_ranks_match_one_process_also_across_a_kill(recipe, alone, tmp_path, engine, wrapper, held, stepped):
+    settings = f"engine={engine}", "gradient_checkpointing=true", "resume=true"
+    assert launch(workers.train, recipe(*settings), 4)[0] == -signal.SIGKILL
+    assert launch(workers.train, recipe(*settings)) == [0, 0]
+    assert_same_run(tmp_path / "run", alone())
+    count = sum(tensor.numel() for tensor in weights(alone() / "final").values())
+    for rank in range(2):
+        evidence = json.loads((tmp_path / f"run.rank{rank}.json").read_text())
+        assert evidence.pop("wrapper") == wrapper
+        assert evidence == pytest.approx({"weights_held": held * count, "weights_stepped": stepped * count}, rel=0.01)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+def test_a_sharded_frozen_base_with_lora(recipe, alone, tmp_path, engine):
+    assert launch(workers.train, recipe(f"engine={engine}", *FROZEN)) == [0, 0]
+    assert_same_run(tmp_path / "run", alone(*FROZEN))
+
+
+def test_the_context_parallel_layer_matches_a_token_loop():
+    cases = [
+        (4, [[24]]),  # the ranks meet at a chunk's edge
+        (5, [[24]]),  # and inside a chunk
+        (4, [[5, 19], [18, 6], [12, 12], [1, 9, 5, 9]]),  # documents start inside each rank, and at their edge
+        (4, [[21, 3], [11, 2, 11]]),
+        (15, [[24], [2, 22]]),  # a chunk is longer than a rank's slice
+    ]
+    assert launch(workers.compare_context_parallel_layer, cases) == [0, 0]
+    assert launch(workers.compare_context_parallel_layer, cases, ranks=4) == [0] * 4
+
+
+@pytest.mark.parametrize(("engine", "shared"), [("ddp", ("window=3",)), ("fsdp2", ()), ("zero3", FROZEN)])
+def test_context_parallel_training_matches_one_process(recipe, alone, tmp_path, engine, shared):
+    settings = f"engine={engine}", "context_parallel=2", "micro_batch_size=2", "gradient_checkpointing=true"
+    assert launch(workers.train, recipe(*settings, *shared)) == [0, 0]
+    assert_same_run(tmp_path / "run", alone(*shared))
+
+
+@pytest.mark.parametrize("settings", [(), (*FROZEN, "lora.dropout=0.3", "precision=bf16", "fast_weights.init=fit")])
+def test_killed_and_resumed_equals_unbroken(recipe, tmp_path, settings):
+    settings = *settings, "steps=6", "fast_weights.fit_tokens=100", "resume=true"
+    assert launch(workers.train, recipe(*settings, name="unbroken"), ranks=1) == [0]
+    assert launch(workers.train, recipe(*settings), 4, ranks=1) == [-signal.SIGKILL]
+    assert (tmp_path / "run/.partial").exists()
+    assert not (tmp_path / "run/step-000004").exists()
+    assert ttt.is_patched(ttt.load(tmp_path / "run/step-000002"))
+
+    first = records(tmp_path / "run")[0]
+    assert launch(workers.train, recipe(*settings), ranks=1) == [0]
+    assert_identical(weights(tmp_path / "run/final"), weights(tmp_path / "unbroken/final"))
+    assert records(tmp_path / "run")[0] == first  # with its speed: it was not run again
+    assert [r["loss"] for r in records(tmp_path / "run")] == [r["loss"] for r in records(tmp_path / "unbroken")]
+    assert sorted(os.listdir(tmp_path / "run")) == ["final", "log.jsonl", "run.json", "step-000004"]  # noqa: PTH208
+
+
+def test_deepspeed_in_bf16_resumes_from_its_fp32_weights(recipe, tmp_path):
+    settings = "engine=zero2", "precision=bf16", "resume=true"
+    assert launch(workers.train, recipe(*settings)) == [0, 0]
+    (tmp_path / "run/final").rename(tmp_path / "unbroken")
+    with pytest.raises(ttt.ConfigError, match=r"saved by 2 process\(es\) under zero2"):
+        train(recipe("precision=bf16", "resume=true"))
+    assert launch(workers.train, recipe(*settings)) == [0, 0]
+    assert_identical(weights(tmp_path / "run/final"), weights(tmp_path / "unbroken"))
+
+
+def test_the_torchrun_launcher_prints_one_result(recipe_file, tmp_path):
+    command = [ROOT / "train/torchrun.sh", recipe_file, f"output_dir={tmp_path / 'run'}", "steps=1", "--json"]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(command, env=os.environ | {"PROCESSES": "2", "PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["engine"], result["ranks"], done.stderr.count("step 1/1  loss")) == ("ddp", 2, 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="these are the limits of a machine with no GPU")
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("engine=fsdp2", "would run DDP instead"),
+        ("engine=ddp", "needs a launcher"),
+        ("engine=zero3", "needs a launcher"),
+        ("context_parallel=2", "must be a multiple"),
+        ("device=cuda", "no CUDA GPU"),
+        ("attention=flash_attention_2", "pip install flash-attn"),
+        ("micro_batch_size=3", "multiple of the 3 rows"),
+    ],
+)
+def test_what_cannot_run_here_is_refused(recipe, tmp_path, setting, message):
+    with pytest.raises(ttt.ConfigError, match=message):
+        train(recipe(setting))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "package"),
+    [(["engine=zero2"], "deepspeed"), (FROZEN, "peft"), (["wandb=x"], "wandb"), ([], "datasets")],
+)
+def test_a_missing_extra_names_its_command(recipe, monkeypatch, settings, package):
+    monkeypatch.setattr("ttt.extras.find_spec", lambda name: None)
+    with pytest.raises(ttt.ConfigError, match=f"pip install {package}"):
+        train(recipe(*settings))

@@ -1,0 +1,110 @@
+"""What the ranks of the distributed tests run."""
+
+import json
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from tests.helpers import assert_match
+from ttt.config import TTTConfig
+from ttt.modeling.context import advance_across
+from ttt.rules.learned import convolve
+from ttt.training import engines, running, state
+from ttt.training.folder import RunFolder
+from ttt.training.monitor import Monitor
+
+
+def train(recipe, die_saving=None):
+    """Train, and leave evidence of the engine beside the run. Die in the middle of saving step `die_saving`."""
+    publish, on_log = RunFolder.publish, Monitor.on_log
+
+    def publish_or_die(folder, step):
+        if step == die_saving:
+            os.kill(os.getpid(), signal.SIGKILL)
+        publish(folder, step)
+
+    def witnessed(monitor, *args, **kwargs):
+        lm, (_, stepped) = monitor.trainer.objective.lm, state._stepped(monitor.trainer)
+        evidence = {
+            "wrapper": type(monitor.trainer.model_wrapped).__name__,
+            "weights_held": sum(_local(p).numel() for p in state.named_weights(lm).values()),
+            "weights_stepped": sum(_local(p).numel() for p in stepped),
+        }
+        Path(f"{recipe.output_dir}.rank{os.environ['RANK']}.json").write_text(json.dumps(evidence))
+        on_log(monitor, *args, **kwargs)
+
+    RunFolder.publish, Monitor.on_log = publish_or_die, witnessed
+    if recipe.engine == "fsdp2" and recipe.device == "cpu":
+        _use_fully_shard()
+    running.train(recipe)
+
+
+def _local(parameter):
+    return parameter.to_local() if isinstance(parameter, DTensor) else getattr(parameter, "ds_tensor", parameter)
+
+
+def _use_fully_shard():
+    """accelerate has no FSDP2 for the CPU. So shard the model here, in the units that it would choose."""
+    arguments, trainer = engines.training_arguments, running.FastWeightTrainer
+
+    def sharded(objective, *args):
+        lm = objective.lm
+        tail = [lm.model.norm, lm.lm_head, *[lm.model.embed_tokens] * lm.config.tie_word_embeddings]
+        for layer in lm.model.layers:
+            fully_shard(layer)
+        fully_shard(tail, reshard_after_forward=False)
+        fully_shard(lm)
+        return trainer(objective, *args)
+
+    engines.require_runnable = lambda *_: None
+    engines.training_arguments = lambda recipe, setup: arguments(recipe, replace(setup, engine="ddp"))
+    Accelerator.prepare_model = lambda self, model, **_: model
+    running.FastWeightTrainer = sharded
+
+
+def compare_context_parallel_layer(cases):
+    """Each case is a chunk size, and the lengths of the documents in each row."""
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for chunk, rows in cases:
+        torch.manual_seed(0)
+        positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+        shapes = (*positions.shape, 6), (*positions.shape, 5), (5, 1, 5)
+        keys, targets, kernel = inputs = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
+        upstream = torch.randn_like(targets)
+
+        expected, last = _token_loop(positions, keys, targets, kernel, chunk)
+        assert expected.abs().max() > 1
+        own = torch.arange(positions.shape[1]).chunk(ranks)[rank]
+        config = TTTConfig(chunk=chunk, lr=0.3)
+        values = lambda chunks, kernel=kernel: convolve(chunks, kernel)  # noqa: E731
+        reads, delta = advance_across(dist.group.WORLD, positions, keys[:, own], targets[:, own], values, config)
+        gradients = torch.autograd.grad(reads, inputs, upstream[:, own], materialize_grads=True)
+        gradients = [gradient.contiguous() for gradient in gradients]
+        for gradient in gradients:
+            dist.all_reduce(gradient)
+        assert_match(reads, expected[:, own])
+        assert_match(gradients, list(torch.autograd.grad(expected, inputs, upstream)))
+        if rank == ranks - 1:
+            assert_match(delta, last)
+
+
+def _token_loop(positions, keys, targets, kernel, chunk):
+    reads, deltas = [], []
+    for row in range(len(keys)):
+        for t, position in enumerate(positions[row].tolist()):
+            if position == 0:
+                delta = keys.new_zeros(5, 6)
+            reads.append(delta @ keys[row, t])
+            if (position + 1) % chunk == 0:
+                span = slice(t + 1 - chunk, t + 1)
+                delta = delta + 0.3 * convolve(targets[row, span][None], kernel)[0].T @ keys[row, span]
+        deltas.append(delta)
+    return torch.stack(reads).view_as(targets), torch.stack(deltas)
