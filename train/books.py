@@ -18,7 +18,6 @@ from ttt.modeling.loading import load_config
 from ttt.training import models, read_recipe, train
 from ttt.training.packing import TextRows
 from ttt.training.recipe import Recipe
-from ttt.training.rows import IGNORED
 
 RECIPE = Path(__file__).parents[1] / "configs" / "smollm2-135m.yaml"
 
@@ -29,13 +28,7 @@ def ridge_loss(recipe: Recipe, result: dict) -> float:
     model = ttt.load(recipe.model.base or "", dtype=dtype, device_map=result["device"])
     ttt.patch(model, ttt.TTTConfig(rule="ridge", chunk=load_config(result["checkpoint"]).ttt_chunk))
     rows = TextRows(recipe.data, models.tokenizer_for(recipe.model), recipe.seed).held_out
-    total = 0.0
-    for ids, labels, positions in zip(rows.ids, rows.labels, rows.positions, strict=True):
-        starts = (positions == 0).nonzero()[1:, 0]
-        for document, wanted in zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True):
-            if wanted[-1] != IGNORED:
-                total += ttt.Stream(model, recipe.window).read(torch.cat([document, wanted[-1:]])).sum().item()
-    return total / rows.scored
+    return sum(ttt.Stream(model, recipe.window).read(ids).sum().item() for ids in rows.documents()) / rows.scored
 
 
 def main(arguments: list[str]) -> None:

@@ -3,13 +3,11 @@
 import multiprocessing
 import os
 import socket
-import sys
 from multiprocessing.connection import wait
-from pathlib import Path
 
 import torch
 
-_TIMEOUT = 900  # DeepSpeed compiles an extension on first use
+_TIMEOUT = 600  # seconds
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["ttt.training.running", "datasets", "deepspeed", "peft", "tests.training.workers"])
 
@@ -37,6 +35,5 @@ def launch(function, *args, ranks=2):
 
 def _main(place, function, args):
     os.environ.update({name: str(value) for name, value in place.items()}, OMP_NUM_THREADS="1")
-    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
     torch.set_num_threads(1)
     function(*args)

@@ -1,15 +1,16 @@
 """Whole runs in one process: the modes, the logs, and what a run leaves on disk."""
 
+import fcntl
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import ttt
-from tests.helpers import ROOT, assert_identical, assert_match, byte_tokenizer, stock
+from tests.helpers import ROOT, assert_identical, assert_match, byte_tokenizer, stock, token_losses
 from tests.training.helpers import documents, records, save, weights, write_jsonl
 from ttt.training import read_recipe, train
 from ttt.training.checkpoints import TrainingError
@@ -18,15 +19,8 @@ from ttt.training.monitor import Monitor
 from ttt.training.packing import TextRows
 
 
-def pieces(batch):
-    for ids, labels, positions in zip(batch.ids, batch.labels, batch.positions, strict=True):
-        starts = (positions == 0).nonzero()[1:, 0]
-        yield from zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True)
-
-
 def mean_loss(model, batch):
-    parts = [F.cross_entropy(model(ids[None]).logits[0], labels, reduction="sum") for ids, labels in pieces(batch)]
-    return sum(parts) / batch.scored
+    return torch.cat([token_losses(model(ids[None]).logits[0], ids) for ids in batch.documents()]).mean()
 
 
 def rows_of(recipe):
@@ -86,6 +80,7 @@ def test_without_the_convolution_the_kernel_stays_fixed(recipe, tmp_path):
     assert_identical(kernel, torch.tensor([0.0, 0, 1, 0, 0]).expand(32, 1, 5))
 
 
+@pytest.mark.filterwarnings("ignore:The learned rule's convolution")
 def test_the_fit_alone_lowers_the_held_out_loss(recipe, tmp_path):
     """Each document repeats a phrase of its own, which the write can carry past the window."""
     texts = [phrase * 8 for phrase in documents(80, 12, 12, "abcdefghijklmnopqrstuvwxyz")]
@@ -150,9 +145,6 @@ def test_a_folder_that_holds_anything_else_is_never_changed(recipe, tmp_path):
 
 
 def test_a_folder_in_use_is_refused(recipe, tmp_path):
-    import fcntl
-    import os
-
     (tmp_path / "run").mkdir()
     descriptor = os.open(tmp_path / "run", os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -170,6 +162,14 @@ def test_resuming_refuses_changed_data_and_a_damaged_checkpoint(recipe, tmp_path
         train(chosen)
     write_jsonl(tmp_path / "a.jsonl", documents(59))
     with pytest.raises(ttt.ConfigError, match="data has changed"):
+        train(chosen)
+
+
+def test_resuming_refuses_a_frozen_base_that_changed(recipe, tmp_path):
+    chosen = recipe(f"model.base={save(stock(), tmp_path / 'base')}", "mode=fast_weights", "resume=true")
+    shutil.rmtree(train(chosen)["checkpoint"])
+    save(stock(seed=1), tmp_path / "base")
+    with pytest.raises(ttt.ConfigError, match="base has changed"):
         train(chosen)
 
 

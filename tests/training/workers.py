@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -41,6 +42,9 @@ def train(recipe, die_saving=None):
         on_log(monitor, *args, **kwargs)
 
     RunFolder.publish, Monitor.on_log = publish_or_die, witnessed
+    if recipe.engine.startswith("zero") or recipe.context_parallel > 1:
+        # DeepSpeed then uses gloo. Its own all-reduce for CPUs must be compiled, and spins while it waits.
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     if recipe.engine == "fsdp2" and recipe.device == "cpu":
         _use_fully_shard()
     running.train(recipe)

@@ -70,13 +70,10 @@ def quieten() -> None:
 
 def settings_for(name: str, **changes: Any) -> ttt.TTTConfig:
     """The checkpoint's own fast-weight settings, or the ridge rule's, with the changes that are not None."""
-    from ttt.modeling.loading import load_config
+    from ttt.modeling.loading import load_config, stored_settings
 
     model_config = load_config(name)
-    keys, depth = model_config.to_dict(), model_config.num_hidden_layers
-    if "ttt_layers" in keys and "ttt_rule" not in keys:
-        keys.setdefault("ttt_mode", True)
-    config = ttt.TTTConfig.from_checkpoint(keys, depth) or ttt.TTTConfig(rule="ridge")
+    config, depth = stored_settings(model_config) or ttt.TTTConfig(rule="ridge"), model_config.num_hidden_layers
     if config.rule == "learned" and changes.get("layers") not in (None, list(config.layers or ())):
         raise ConfigError(f"{name!r} has fast weights trained for layers {config.layers}. Leave out --layers.")
     return replace(config, **{key: value for key, value in changes.items() if value is not None}).for_depth(depth)

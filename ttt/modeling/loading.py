@@ -88,6 +88,14 @@ def load_config(name_or_folder: str | os.PathLike[str], **hub: Any) -> Any:
         return AutoConfig.from_pretrained(name, **hub)
 
 
+def stored_settings(model_config: Any) -> TTTConfig | None:
+    """The fast-weight settings in a checkpoint's config, as far as they can be told without its weights."""
+    keys = model_config.to_dict()
+    if "ttt_layers" in keys and "ttt_rule" not in keys:
+        keys.setdefault("ttt_mode", True)
+    return TTTConfig.from_checkpoint(keys, model_config.num_hidden_layers)
+
+
 def load_tokenizer(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     """The checkpoint's tokenizer."""
     name = os.fspath(name_or_folder)

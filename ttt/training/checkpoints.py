@@ -20,6 +20,7 @@ from ttt.training.folder import RunFolder, read_json
 from ttt.training.recipe import require
 
 _PROGRESS = "resume/progress.json"
+_LOWER = "Start a new run with a lower `learning_rate` or `fast_weights.lr`"
 
 
 class TrainingError(TTTError):
@@ -66,7 +67,7 @@ class Checkpoints:
             self.config.ttt_base_revision = None if base.is_dir() else base_revision
             self.marks = overlay.base_marks(lm)
 
-    def stop(self, cause: str, remedy: str) -> TrainingError:
+    def stop(self, cause: str, remedy: str = _LOWER) -> TrainingError:
         latest = self.folder.latest()
         kept = f"The last good checkpoint is {str(latest)!r}." if latest else "No checkpoint had been saved."
         return TrainingError(f"{cause}, so training stopped. {kept} {remedy}.")
@@ -76,7 +77,7 @@ class Checkpoints:
         weights = {}
         for name, parameter in self._weights().items():
             if not (tensor := state.whole(parameter)).isfinite().all():
-                raise self.stop(f"After step {progress.step}, {name} is not finite", "Lower `learning_rate`")
+                raise self.stop(f"After step {progress.step}, {name} is not finite")
             if is_first:
                 weights[name] = tensor.cpu().contiguous()
         try:
@@ -96,7 +97,9 @@ class Checkpoints:
     @torch.no_grad()
     def restore_overlay(self, checkpoint: Path) -> None:
         with _readable(checkpoint):
-            saved = load_file(checkpoint / overlay.FILE)
+            saved, metadata = overlay.read_overlay(str(checkpoint / overlay.FILE))
+            is_same = json.loads(metadata["base"]) == self.marks
+            require(is_same, f"The base has changed since {str(checkpoint)!r} was saved. Restore it to resume.")
             for name, parameter in self._weights().items():
                 parameter.copy_(saved[name])
 

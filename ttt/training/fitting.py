@@ -32,12 +32,7 @@ _OWN, _NEXT = learned.CONV_WIDTH // 2, learned.CONV_WIDTH // 2 + 1  # the kernel
 def fit_fast_weights(lm: Any, batch: Batch, window: int | None) -> None:
     """Set the fast weights of a patched model from the documents in `batch`, read as a `Stream` with `window` would."""
     config = config_of(lm)
-    documents = [
-        ids
-        for row, positions in zip(batch.ids, batch.positions, strict=True)
-        for ids in row.tensor_split((positions == 0).nonzero()[1:, 0])
-        if len(ids) > config.chunk_size + 1
-    ]
+    documents = [ids for ids in batch.documents() if len(ids) > config.chunk_size + 1]
     if len(documents) < 2 or config.chunk_size <= SKIPPED + 1:
         raise InputError(
             f"The fit needs two documents longer than a chunk, and a chunk of at least {SKIPPED + 2} tokens. "

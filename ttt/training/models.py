@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
 from ttt.modeling.families import require_family
-from ttt.modeling.loading import load, load_config, load_tokenizer
+from ttt.modeling.loading import load, load_config, load_tokenizer, stored_settings
 from ttt.modeling.patching import is_patched, patch, unpatch
 from ttt.rules.learned import CONV_WIDTH
 from ttt.text import read_text
@@ -56,13 +56,10 @@ def fast_weight_config(recipe: Recipe, model_config: Any) -> TTTConfig | None:
     """The recipe's settings, over those of a base that has trained fast weights."""
     if recipe.fast_weights is None:
         return None
-    keys, depth = model_config.to_dict(), model_config.num_hidden_layers
-    if "ttt_layers" in keys and "ttt_rule" not in keys:
-        keys.setdefault("ttt_mode", True)
-    trained = TTTConfig.from_checkpoint(keys, depth)
+    trained = stored_settings(model_config)
     trained = trained if trained and trained.rule == "learned" else None
     given = {k: v for k, v in asdict(recipe.fast_weights).items() if k in asdict(TTTConfig()) and v is not None}
-    config = replace(trained or TTTConfig(), **given).for_depth(depth)
+    config = replace(trained or TTTConfig(), **given).for_depth(model_config.num_hidden_layers)
     if trained and recipe.model.base:
         require(
             (config.layers, config.proj) == (trained.layers, trained.proj),

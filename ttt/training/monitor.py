@@ -14,8 +14,6 @@ from ttt.training.recipe import require
 from ttt.training.state import named_weights, whole
 from ttt.training.trainer import FastWeightTrainer, all_finite
 
-_LOWER = "Lower `learning_rate` or `fast_weights.lr`"
-
 
 @dataclass
 class _Span:
@@ -62,7 +60,7 @@ class Monitor(TrainerCallback):
         step = self.progress.step = state.global_step
         if not all_finite(logs["loss"], logs.get("grad_norm")):
             what = "gradient" if all_finite(logs["loss"]) else "loss"
-            raise self.checkpoints.stop(f"The {what} of step {step} is not finite", _LOWER)
+            raise self.checkpoints.stop(f"The {what} of step {step} is not finite")
         assert batch is not None
         self.span.tokens += batch.ids.numel()
         self.span.scored += batch.scored
@@ -83,7 +81,7 @@ class Monitor(TrainerCallback):
     def score(self) -> None:
         metrics = self.progress.metrics = self.trainer.held_out_scores()
         if not all_finite(*metrics["loss"].values()):
-            raise self.checkpoints.stop(f"The held-out loss after step {self.progress.step} is not finite", _LOWER)
+            raise self.checkpoints.stop(f"The held-out loss after step {self.progress.step} is not finite")
         self._write({"held_out": metrics})
 
     def save(self) -> None:

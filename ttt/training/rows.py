@@ -1,6 +1,6 @@
 """Rows of packed documents, and how a batch of them is shared among ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -37,6 +37,14 @@ class Batch:
     def after_chunk(self, chunk: int) -> int:
         """How many scored tokens follow a complete chunk of their own document, and so read a Δ."""
         return int(((self.labels != IGNORED) & (self.positions >= chunk)).sum())
+
+    def documents(self) -> Iterator[Tensor]:
+        """Each document's ids, followed by its last label. Padding is left out."""
+        for ids, labels, positions in zip(self.ids, self.labels, self.positions, strict=True):
+            starts = (positions == 0).nonzero()[1:, 0]
+            for inputs, wanted in zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True):
+                if wanted[-1] != IGNORED:
+                    yield torch.cat([inputs, wanted[-1:]])
 
     def shares(self, size: int, group: int, groups: int) -> list["Batch"]:
         """One group's micro-batches. Unscored rows fill the last ones: every rank must make as many calls."""

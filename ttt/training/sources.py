@@ -22,6 +22,7 @@ class Documents:
     def __init__(self, source: Source) -> None:
         require_extra("datasets", "train", "Training on text")
         self.source = source
+        self._shuffled: tuple[int | None, Any] = (None, None)  # the last seed, and the data set in its order
         with self._explained():
             self._dataset = self._open_local() if source.path else self._open_hub()
 
@@ -45,8 +46,6 @@ class Documents:
             self._shuffled = seed, self._dataset.shuffle(seed=seed, keep_in_memory=True)
         dataset = self._dataset if seed is None else self._shuffled[1]
         return (dataset[index] for index in range(done, len(dataset)))
-
-    _shuffled: tuple[int | None, Any] = (None, None)
 
     def _open_hub(self) -> Any:
         from datasets import load_dataset

@@ -29,9 +29,9 @@ def whole(parameter: Tensor) -> Tensor:
     if isinstance(sharded := parameter.detach(), DTensor):
         return sharded.full_tensor()
     if hasattr(parameter, "ds_id"):
-        from deepspeed.zero import GatheredParameters
+        from deepspeed import zero
 
-        with GatheredParameters(parameter):
+        with zero.GatheredParameters(parameter):
             return parameter.detach().clone()
     return parameter.detach()
 

@@ -67,7 +67,8 @@ class FastWeightTrainer(Trainer):
     @torch.no_grad()
     def held_out_scores(self) -> dict[str, Any]:
         """Loss and accuracy on the held-out rows, with the write on and off. A baseline has only the latter."""
-        rows, model = self.feed.rows, self.model_wrapped.eval()
+        rows, model = self.feed.rows, self.model_wrapped
+        model.eval()
         scores: dict[str, Any] = {name: {"write_on": None} for name in ("loss", "accuracy")}
         for arm in ("write_on", "write_off") if self.layers else ("write_off",):
             tally = Tally(self.args.device)
