@@ -31,7 +31,6 @@ def test_limits_bind_every_way_of_writing_in_every_process(session, store, model
     )
     session.set_policy(ttt.Policy(max_delta=1.01 * share.item()))
     refused(session, "max_delta", session.read, "A short text.")  # alone it fits, as it did before
-    refused(session, "max_delta", session.remember, OTHER)
     assert not holds(store.path, OTHER) and store.verify().ok
 
 

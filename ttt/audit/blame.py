@@ -13,12 +13,13 @@ from ttt.config import is_count
 from ttt.errors import ConfigError
 from ttt.memory.drift import log_probabilities
 from ttt.memory.history import require_text
-from ttt.memory.prompts import continue_text, require_fits
+from ttt.memory.prompts import continue_ids, new_text, require_fits
 from ttt.memory.recalling import Recalled, recall
 from ttt.memory.records import Recorder
 from ttt.memory.selection import Index
 from ttt.memory.session import Session, views_of
 from ttt.memory.views import View, Views, plus
+from ttt.modeling.hooks import Probe
 from ttt.storage import NOW, Kind, Point, Write
 from ttt.tokens import plain_ids
 
@@ -118,9 +119,9 @@ class _Trial:
         require_fits(lm, len(self.ids), len(self.answer) or max_new_tokens)
         self.chosen = self.select(())
         if answer is None:
-            tokens, deltas = _Tokens(), self._with(self.view.deltas, self.chosen)
-            answer = continue_text(lm, tokenizer, self.ids, deltas, max_new_tokens, None, {"streamer": tokens})
-            self.answer = tokens.ids[len(self.ids) :]
+            probe = Probe(self._with(self.view.deltas, self.chosen))
+            (self.answer,) = continue_ids(lm, tokenizer, [self.ids], probe, max_new_tokens, {})
+            answer = new_text(tokenizer, self.ids, self.answer)
             if self.answer[-1] in tokenizer.all_special_ids:
                 self.answer.pop()
             answer = answer.strip() if self.chat else answer
@@ -173,19 +174,6 @@ class _OnePrompt(Recorder):
         if self._last is None or self._last[0] != rows:
             self._last = rows, super().keys_of(rows)
         return self._last[1]
-
-
-class _Tokens:
-    """A streamer for `generate()` that keeps the ids: a text does not always encode to those that gave it."""
-
-    def __init__(self) -> None:
-        self.ids: list[int] = []
-
-    def put(self, ids: Tensor) -> None:
-        self.ids += ids.flatten().tolist()
-
-    def end(self) -> None:
-        pass
 
 
 def _weigh_records(trial: _Trial, limit: int) -> tuple[dict[str, float], list[str], dict[str, str]]:

@@ -9,9 +9,12 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ttt.audit.superseded import superseded
 from ttt.errors import InputError
-from ttt.memory.drift import base_norm, record_norm
+from ttt.memory.drift import base_norm
+from ttt.memory.records import Recorder, Records
 from ttt.memory.session import Session, views_of
 from ttt.memory.views import Views
 from ttt.storage import Write, files
@@ -77,7 +80,14 @@ def _record_norms(views: Views, ids: list[str]) -> Iterator[tuple[str, dict[int,
         with views.journal.lock():  # once for many, as taking it checks the journal
             recorder, batch = views.recorder(), {id: views.records(id) for id in ids[start : start + _BATCH]}
         for id, records in batch.items():
-            yield id, {recorder.layer: record_norm(recorder, records)}
+            yield id, {recorder.layer: _strongest(recorder, records)}
+
+
+def _strongest(recorder: Recorder, records: Records) -> float:
+    """The Frobenius norm of the largest Δ that one of these spans gives. An answer uses one span."""
+    no_cue = torch.zeros(recorder.lm.config.intermediate_size)
+    spans = map(records.span, range(len(records.lengths)))
+    return max(float(recorder.delta(span, no_cue, 0, None).dense().norm()) for span in spans)
 
 
 def _described(write: Write, change: dict[int, float]) -> dict[str, Any]:

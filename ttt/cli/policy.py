@@ -19,7 +19,7 @@ Patterns = list[str] | None
 def policy(
     name: Name,
     max_tokens: Annotated[int | None, typer.Option(help="Refuse a longer write.")] = None,
-    max_delta: Annotated[float | None, typer.Option(help="Refuse a Δ above this share of W₀'s norm.")] = None,
+    max_delta: Annotated[float | None, typer.Option(help="Keep the reads' Δ under this share of W₀.")] = None,
     max_drift: Annotated[float | None, typer.Option(help="Refuse this rise in loss on a probe text. Try 0.01.")] = None,
     untrusted: Annotated[Patterns, typer.Option(help="Quarantine sources like this, such as 'web:*'.")] = None,
     trusted: Annotated[Patterns, typer.Option(help="Quarantine every source that is not like this.")] = None,

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ttt import scoring
 from ttt.memory.prompts import plain_prompt_ids
-from ttt.memory.records import Recorder, Records
 from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.patching import device_of, materialised
 from ttt.tokens import plain_ids
@@ -91,10 +90,3 @@ def base_norm(lm: Any, layer: int) -> float:
     # A quantised or adapted layer shows its matrix only through its output.
     identity = torch.eye(width, dtype=lm.model.norm.weight.dtype, device=device_of(down_proj))
     return float((down_proj(identity) - down_proj(torch.zeros_like(identity[:1]))).float().norm())
-
-
-def record_norm(recorder: Recorder, records: Records) -> float:
-    """The Frobenius norm of the largest Δ that one of these spans gives. An answer uses one span."""
-    no_cue = torch.zeros(recorder.lm.config.intermediate_size)
-    spans = map(records.span, range(len(records.lengths)))
-    return max(float(recorder.delta(span, no_cue, 0, None).dense().norm()) for span in spans)

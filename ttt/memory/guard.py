@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from ttt.errors import ConfigError
-from ttt.memory.drift import Drift, base_norm, record_norm
+from ttt.memory.drift import Drift, base_norm
 from ttt.memory.policy import Hook, Policy, PolicyError, Proposal
 from ttt.memory.recalling import recall
 from ttt.memory.records import Recorder, Records
@@ -41,23 +41,21 @@ class Guard:
 
     def check_records(self, proposal: Proposal, recorder: Recorder, records: Records) -> None:
         """Records do harm only where they get past the gate, so each of the probe's prompts is put to them."""
-        policy = self.policy
+        if (limit := self.policy.max_drift) is None:
+            return
         with own_pass(self._lm):
-            if policy.max_delta is not None:
-                self._limit_size(proposal, policy.max_delta, {recorder.layer: record_norm(recorder, records)})
-            if policy.max_drift is not None:
-                index, prompts = Index({"": records}), self._drift.prompts
-                found = {prompt: recall(index, recorder, prompt, ids, False) for prompt, ids in prompts.items()}
-                drift = self._drift.of_each({key: {recorder.layer: own.delta} for key, own in found.items() if own})
-                if drift > policy.max_drift:
-                    self._refuse_drift(proposal, drift, policy.max_drift)
+            index, prompts = Index({"": records}), self._drift.prompts
+            found = {prompt: recall(index, recorder, prompt, ids, False) for prompt, ids in prompts.items()}
+            drift = self._drift.of_each({key: {recorder.layer: own.delta} for key, own in found.items() if own})
+        if drift > limit:
+            self._refuse_drift(proposal, drift, limit)
 
     def check_chained(self, proposal: Proposal, before: Mapping[int, Tensor], after: Mapping[int, Tensor]) -> None:
         """Both limits are on the session's whole Δ, so small harms cannot add up past them."""
         policy = self.policy
         with own_pass(self._lm):
             if policy.max_delta is not None:
-                self._limit_size(proposal, policy.max_delta, {i: float(delta.norm()) for i, delta in after.items()})
+                self._limit_size(proposal, policy.max_delta, after)
             if policy.max_drift is not None:
                 drift = self._drift.of(after)
                 if drift > policy.max_drift and drift > self._drift.of(before):  # one that lessens it may go in
@@ -67,9 +65,9 @@ class Guard:
     def _drift(self) -> Drift:
         return Drift(self._lm, self._tokenizer)
 
-    def _limit_size(self, proposal: Proposal, limit: float, norms: dict[int, float]) -> None:
-        for layer, norm in norms.items():
-            if (share := norm / base_norm(self._lm, layer)) > limit:
+    def _limit_size(self, proposal: Proposal, limit: float, deltas: Mapping[int, Tensor]) -> None:
+        for layer, delta in deltas.items():
+            if (share := float(delta.norm()) / base_norm(self._lm, layer)) > limit:
                 reason = f"Δ at layer {layer} would be {share:.3g} of the base weights, and the limit is {limit:g}"
                 self._refuse(proposal, "max_delta", reason)
 

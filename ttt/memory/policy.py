@@ -20,7 +20,7 @@ class Policy:
 
     Args:
         max_tokens: The longest write.
-        max_delta: The largest Δ at any layer, as a share of W₀'s Frobenius norm.
+        max_delta: The largest Δ that reads may add up to at any layer, as a share of W₀'s Frobenius norm.
         max_drift: The largest rise in loss on a fixed probe text, in nats a token. 0.01 suits SmolLM2-135M.
         untrusted: Writes whose source matches one of these patterns, such as "web:*", go into quarantine.
         trusted: If given, so do all writes whose source matches none of these, or that have no source.
