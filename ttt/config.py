@@ -16,7 +16,7 @@ DEFAULT_LR = {"learned": 0.3, "ridge": 1.0}
 
 # What the authors' code assumes when a checkpoint's config.json lacks the key.
 _CHECKPOINT_DEFAULTS: dict[str, Any] = {"layers": (0, 6, 12, 18, 24, 30), "chunk": 8192, "lr": 0.3}
-_RULE_FIELDS = {"learned": ("target", "proj", "clip"), "ridge": ("prior_strength", "forgetting", "clip")}
+_RULE_FIELDS = {"learned": ("target", "proj", "clip"), "ridge": ("prior_strength", "forgetting", "clip", "thorough")}
 
 
 def is_count(value: object, least: int) -> bool:
@@ -43,6 +43,8 @@ class TTTConfig:
         clip: The largest Frobenius norm of one write, or None for no limit.
         prior_strength: Ridge rule: the evidence that holds Δ at zero, in tokens per key dimension.
         forgetting: Ridge rule: the rate per token at which old evidence fades. 0 keeps all of it.
+        thorough: Ridge rule: write to every adapted layer, with exact gradients. By default the rule spares
+            the lowest layers and part of the backward pass, for most of the gain in two thirds of the time.
     """
 
     rule: str = "learned"
@@ -54,11 +56,13 @@ class TTTConfig:
     clip: float | None = None
     prior_strength: float = 20.0
     forgetting: float = 6e-5
+    thorough: bool = False
 
     def __post_init__(self) -> None:
         self._require("rule", self.rule in RULES, f"one of {RULES}")
         self._require("target", self.target in TARGETS, f"one of {TARGETS}")
-        self._require("proj", isinstance(self.proj, bool), "True or False")
+        for name in ("proj", "thorough"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._set("chunk", DEFAULT_CHUNK[self.rule] if self.chunk is None else self.chunk)
         self._set("lr", DEFAULT_LR[self.rule] if self.lr is None else self.lr)
         self._require("chunk", is_count(self.chunk, 1), "a whole number of tokens, at least 1")

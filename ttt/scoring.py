@@ -10,6 +10,7 @@ from torch import Tensor
 from ttt.rules.delta import widen
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
+_LIKELY = 4096  # tokens
 
 
 def _slices(hidden: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -27,11 +28,12 @@ def losses(lm: Any, hidden: Tensor, labels: Tensor) -> Tensor:
 
 
 def losses_and_descents(
-    lm: Any, hidden: Tensor, labels: Tensor, outputs: Sequence[Tensor]
+    lm: Any, hidden: Tensor, labels: Tensor, outputs: Sequence[Tensor], *, exact: bool = True
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Each label's loss and its prediction's entropy, and minus the gradient at each of `outputs`.
 
-    The gradient is that of the losses' sum. No parameter's `.grad` changes.
+    The gradient is that of the losses' sum. No parameter's `.grad` changes. Unless it is to be
+    `exact`, the unlikely part of a large vocabulary enters it as one mean embedding.
     """
     found, entropies, upstream = [], [], []
     for states, wanted in _slices(hidden, labels):
@@ -42,7 +44,25 @@ def losses_and_descents(
         found.append(-log_p.gather(1, wanted)[:, 0])
         p = log_p.exp()
         entropies.append(-log_p.mul_(p).sum(-1))
+        if not exact and p.shape[1] > 2 * _LIKELY and _is_plain(lm.lm_head):
+            upstream.append(_likely_descent(lm.lm_head.weight, p, wanted[:, 0]).to(states))
+            continue
         descent = p.neg_().scatter_add_(1, wanted, p.new_ones(wanted.shape))  # one-hot minus p
         upstream.append(torch.autograd.grad(logits, states, descent.to(logits.dtype))[0])
     descents = torch.autograd.grad(hidden, outputs, torch.cat(upstream))
     return torch.cat(found), torch.cat(entropies), [widen(g) for g in descents]
+
+
+def _is_plain(head: Any) -> bool:
+    """Whether the head's weight is all that it computes with: no adapter, quantiser or offloading."""
+    return type(head) is torch.nn.Linear and type(head.weight) is torch.nn.Parameter and not head.weight.is_meta
+
+
+@torch.no_grad()
+def _likely_descent(embeddings: Tensor, p: Tensor, labels: Tensor) -> Tensor:
+    """(one-hot − p) E, with the product taken only over the tokens that some position finds likely."""
+    likely = p.amax(0).topk(_LIKELY).indices
+    kept, rest = p[:, likely], p.mean(0).index_fill_(0, likely, 0)
+    typical = (rest / rest.sum().clamp(min=1e-20)).to(embeddings) @ embeddings
+    expected = kept.to(embeddings) @ embeddings[likely] + (1 - kept.sum(1, keepdim=True)) * typical
+    return embeddings[labels] - expected

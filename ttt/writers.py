@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ttt import scoring
+from ttt.config import TTTConfig
 from ttt.errors import ConfigError
 from ttt.modeling.hooks import Probe, make_values, probing
 from ttt.modeling.past import Past
@@ -18,7 +19,8 @@ from ttt.prior import SKIPPED, Prior, prior_of, require_differentiable
 from ttt.rules import learned, ridge
 from ttt.rules.delta import add, require_finite
 
-ALGORITHM = 1  # changes whenever the same text would give another Δ
+ALGORITHM = 2  # changes whenever the same text would give another Δ
+THOROUGH_ALGORITHM = 1  # what the ridge rule computes with `thorough`
 
 
 @dataclass(frozen=True)
@@ -51,38 +53,41 @@ class LearnedWriter:
 
 
 class RidgeWriter:
-    def __init__(self, lm: Any, prior: Prior | None = None) -> None:
+    def __init__(self, lm: Any, prior: Prior | None = None, thorough: bool | None = None) -> None:
         self.lm, self.patch = lm, patch_of(lm)
         require_differentiable(lm)
-        devices = {index: device_of(lm.model.layers[index].mlp) for index in self.patch.layers}
+        self.thorough = self.patch.config.thorough if thorough is None else thorough
+        self.depths = {i: i / lm.config.num_hidden_layers for i in self.patch.layers}
+        self.sources = {i: i for i in self.depths} if self.thorough else ridge.gradient_sources(self.depths)
+        devices = {index: device_of(lm.model.layers[index].mlp) for index in self.sources}
         _require_room(lm.config, list(devices.values()))
         prior = prior or prior_of(lm)
         strength = self.patch.config.prior_strength * lm.config.intermediate_size
         self.initial = {i: prior.inverse(i, strength, ridge.KEY_DAMPING, at) for i, at in devices.items()}
         self.metrics = {i: prior.metric(i, at) for i, at in devices.items()}
-        self.depths = {i: i / lm.config.num_hidden_layers for i in devices}
-        rates = ridge.layer_rates(list(self.depths.values()), self.patch.config.rate)
+        rates = ridge.layer_rates([self.depths[i] for i in devices], self.patch.config.rate)
         self.rates = dict(zip(devices, rates, strict=True))
 
     def write(
         self, weights: Weights, past: Past, ids: Tensor, labels: Tensor, position: int
     ) -> tuple[Weights, Past, Tensor]:
         """Score the labels of the chunk `ids`, which starts at `position`, and then write the chunk."""
-        config, layers = self.patch.config, self.patch.layers
+        config, layers, traced = self.patch.config, tuple(self.sources), sorted(set(self.sources.values()))
         with torch.enable_grad(), probing(Probe(weights.deltas, watch=layers, trace=True)) as probe:
             hidden, past = past.attend(self.lm, ids)
-            outputs = [probe.outputs[index] for index in layers]
-            losses, entropy, descents = scoring.losses_and_descents(self.lm, hidden, labels, outputs)
+            outputs = [probe.outputs[index] for index in traced]
+            losses, entropy, found = scoring.losses_and_descents(self.lm, hidden, labels, outputs, exact=self.thorough)
         first = max(SKIPPED - position, 0)
         if first >= len(ids):
             return weights, past, losses
 
-        deltas, inverses = {}, {}
+        deltas, inverses, descents = dict(weights.deltas), dict(weights.inverses), dict(zip(traced, found, strict=True))
         kept = math.exp(-config.forgetting * len(ids))
-        for index, descent in zip(layers, descents, strict=True):
+        for index, source in self.sources.items():
             keys = probe.keys[index][0, first:].float()
+            descent = descents[source][0, first:].to(keys)
             emphasis = ridge.emphasis(entropy[first:].to(keys), self.depths[index])
-            values = (self.rates[index] * emphasis[:, None] * descent[0, first:].float()) @ self.metrics[index]
+            values = (self.rates[index] * emphasis[:, None] * descent) @ self.metrics[index]
             delta, inverse = weights.deltas.get(index), self.initial[index]
             if delta is not None:
                 delta, inverse = ridge.fade(delta, weights.inverses[index], inverse, kept)
@@ -90,6 +95,11 @@ class RidgeWriter:
             deltas[index] = add(delta, change, config.clip)
             require_finite(index, deltas[index], inverses[index])
         return Weights(deltas, inverses), past, losses
+
+
+def algorithm_of(config: TTTConfig) -> int:
+    """What a write records, so that it is replayed as it was made."""
+    return ALGORITHM if config.rule == "ridge" and not config.thorough else THOROUGH_ALGORITHM
 
 
 def ridge_bytes(model_config: Any, layers: int) -> int:

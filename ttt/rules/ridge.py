@@ -18,6 +18,19 @@ def layer_rates(depths: list[float], lr: float) -> list[float]:
     return [lr * _TOTAL_RATE * share / max(sum(shares), 2.0) for share in shares]
 
 
+def gradient_sources(depths: dict[int, float]) -> dict[int, int]:
+    """The layers that earn their cost, each with the layer whose gradient gives its values.
+
+    The lowest third of a model adds little. The backward pass stops halfway down, and the layers below
+    take its last gradient, which the residual stream carries to them nearly as it is. A choice of
+    fewer than three layers above the lowest third is left whole.
+    """
+    if len(kept := [layer for layer, depth in depths.items() if depth >= 1 / 3]) < 3:
+        return {layer: layer for layer in depths}
+    lowest = next((layer for layer in kept if depths[layer] >= 1 / 2), kept[-1])
+    return {layer: max(layer, lowest) for layer in kept}
+
+
 def emphasis(entropy: Tensor, depth: float) -> Tensor:
     """Each token's weight. Near the output, a layer learns most where the model was unsure."""
     return (entropy / _TYPICAL_ENTROPY) ** min(max(depth / _MIDDLE - 1, 0.0), 1.0)

@@ -1,0 +1,189 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ttt
+from tests.helpers import ROOT, byte_tokenizer, stock
+from ttt.evaluation.prompting import Prompter
+from ttt.evaluation.ruler.arms import Arms, Reply
+from ttt.evaluation.ruler.names import ARMS
+
+JOB = "eval", "ruler", "--tasks", "fwe,qa_2", "--lengths", "1K", "--samples", 2, "--json"
+
+
+@pytest.fixture
+def ruler(cli, checkpoint, corpora, tmp_path):
+    def call(*args, model=checkpoint, out=tmp_path / "out"):
+        return cli(*JOB, "--model", model, "--hotpotqa", corpora["hotpotqa"], "--out", out, *args)
+
+    return call
+
+
+def saved(folder):
+    rows = [json.loads(line) for path in folder.glob("predictions/*") for line in path.read_text().splitlines()]
+    return sorted((row["task"], row["index"], row["arm"], row["prediction"]) for row in rows)
+
+
+def replying(monkeypatch, text):
+    """Make every arm give a fixed reply, and return the list of calls."""
+    calls = []
+
+    def answer(self, arm, query, max_new_tokens):
+        calls.append((arm, query, max_new_tokens))
+        return Reply(self.prompter.tokenizer(text(query), add_special_tokens=False)["input_ids"], 1)
+
+    monkeypatch.setattr(Arms, "answer", answer)
+    return calls
+
+
+def test_every_arm_runs_and_every_file_is_written(ruler, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    more = "--tasks", "niah_single_2", "--essays", "bundled", "--samples", 1, "--wandb", "test"
+    results = ruler("--arms", ",".join(ARMS), *more, model=trained).json()
+    assert [(row["arm"], row["samples"], row["status"]) for row in results["rows"]] == [(a, 1, "ok") for a in ARMS]
+    said = {arm: text for _, _, arm, text in saved(tmp_path / "out")}
+    assert said["learned"] != said["learned-off"] == said["base"]
+    assert said["ridge"] != said["window"]
+    assert results["data"]["essays"].startswith("substitute")
+    assert "not that of `remember`" in results["shortcuts"]["recall"]
+    assert {"torch", "transformers"} <= set(results["environment"]["versions"])
+    names = {"results.json", "results.csv", "results.md", "predictions.csv", "scores.png", "needles.png", "wandb"}
+    assert names <= {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def test_a_killed_job_resumes_and_a_changed_setting_is_noticed(ruler, tmp_path, trained, monkeypatch):
+    ruler("--arms", "window").json()
+    whole, file = saved(tmp_path / "out"), tmp_path / "out/predictions/rank-0.jsonl"
+    file.write_bytes(file.read_bytes()[:-40])
+    ruler("--arms", "window").json()
+    assert saved(tmp_path / "out") == whole
+    assert ruler("--arms", "window", "--seed", 1).fails_with("seed (1, not 42)")
+    assert ruler("--arms", "window", model=trained).fails_with("weights (")
+    calls = replying(monkeypatch, lambda query: "")
+    rows = ruler("--arms", "window", "--samples", 3).json()["rows"]
+    assert (len(calls), [row["samples"] for row in rows]) == (2, [3, 3])
+
+
+def test_two_processes_give_what_one_does(ruler, checkpoint, corpora, tmp_path):
+    alone = ruler("--arms", "window,ridge").json()
+    options = (
+        "--model",
+        checkpoint,
+        "--hotpotqa",
+        corpora["hotpotqa"],
+        "--arms",
+        "window,ridge",
+        "--out",
+        tmp_path / "2",
+    )
+    launch = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = [*launch, "--nproc-per-node=2", "-m", "ttt", *map(str, (*JOB, *options))]
+    shared = json.loads(subprocess.run(command, capture_output=True, check=True, cwd=ROOT).stdout)
+    assert saved(tmp_path / "2") == saved(tmp_path / "out")
+    assert [row["score"] for row in shared["rows"]] == [row["score"] for row in alone["rows"]]
+    assert all(path.stat().st_size for path in (tmp_path / "2").glob("predictions/rank-[01].jsonl"))
+
+
+def test_a_length_beyond_the_model_is_reported_and_not_scored(ruler, tmp_path):
+    long = "--tasks", "fwe", "--lengths", "4k", "--samples", 1, "--arms", "base,window"
+    base, window = ruler(*long).json()["rows"]
+    assert (base["score"], base["samples"], base["too_long"], base["status"]) == (None, 0, 1, "too_long")
+    assert window["status"] == "ok"
+    assert ruler(*long, "--yarn", 2, out=tmp_path / "yarn").json()["rows"][0]["status"] == "ok"
+
+
+def test_a_file_past_its_length_once_templated_is_counted_and_read_whole(ruler, tmp_path):
+    (tmp_path / "fwe.jsonl").write_text(json.dumps({"input": "a " * 485 + "\nQ?", "outputs": ["x"]}))
+    options = "--data", tmp_path / "fwe.jsonl", "--tasks", "fwe", "--arms", "base"
+    plain, chat = (ruler(*options, flag, out=tmp_path / flag).json()["rows"][0] for flag in ("--no-chat", "--chat"))
+    assert (plain["over_length"], plain["prompt_tokens"], chat["over_length"]) == (0, 974, 1)
+    assert chat["prompt_tokens"] > 974
+
+
+def test_running_out_of_memory_loses_no_finished_work(ruler, monkeypatch):
+    def reply(query):
+        if "coded" in query.question:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return "miller 0"
+
+    replying(monkeypatch, reply)
+    assert [(r["status"], r["score"]) for r in ruler("--arms", "base").json()["rows"]] == [
+        ("unfinished", None),
+        ("ok", 50),
+    ]
+    calls = replying(monkeypatch, lambda query: "=1+1")
+    assert [row["status"] for row in ruler("--arms", "base").json()["rows"]] == ["ok", "ok"]
+    assert len(calls) == 2
+
+
+def test_predictions_stay_text_in_a_spreadsheet(ruler, tmp_path, monkeypatch):
+    replying(monkeypatch, lambda query: '=SUM(1,"2")\n3' if "coded" in query.question else "0012")
+    ruler("--arms", "base").json()
+    with (tmp_path / "out/predictions.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert {row["prediction"] for row in csv.DictReader(file)} == {'\'=SUM(1,"2")\n3', "'0012"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "score", "cut_off"),
+    [("<think>miller 0 or miller 1</think>?", 0, 0), ("<think>miller 0", 0, 2), ("<think></think>miller 0", 50, 0)],
+)
+def test_thinking_is_used_recorded_and_earns_nothing(ruler, tmp_path, monkeypatch, reply, score, cut_off):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.chat_template += "{% if not enable_thinking %}<think></think>{% endif %}"
+    tokenizer.save_pretrained(tmp_path / "model")
+    stock("qwen3", vocab_size=262).save_pretrained(tmp_path / "model")
+    calls = replying(monkeypatch, lambda query: reply)
+    results = ruler("--tasks", "qa_2", "--arms", "base", "--thinking", 100, model=tmp_path / "model").json()
+    assert (results["rows"][0]["score"], results["rows"][0]["cut_off"]) == (score, cut_off)
+    assert (results["settings"]["thinking"], calls[0][2]) == (100, 132)
+
+    ends = [tokenizer.decode(Prompter(tokenizer, None, n).ids("Q", " A:")).rpartition("\n")[2] for n in (0, 100)]
+    assert ends == ["<think></think> A:", ""]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("--tasks", "niah"), "niah_single_1, niah_single_2"),
+        (("--arms", "ttt"), "base, window, learned"),
+        (("--lengths", "4kb"), "such as 4096,8k,16K"),
+        (("--lengths", "64"), "fwe does not fit a length of 64"),
+        (("--arms", "learned"), "no trained fast weights"),
+        (("--samples", 13), "--samples 12 or fewer"),
+        (("--hotpotqa", "missing.json"), "There is no file"),
+        (("--thinking", 10), "thinking mode"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_loads(ruler, monkeypatch, args, message):
+    monkeypatch.setattr(ttt, "load", None, raising=False)
+    assert ruler(*args).fails_with(message)
+
+
+def test_untrained_fast_weights_are_refused(ruler, tmp_path):
+    ttt.patch(stock()).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    assert ruler("--arms", "learned", model=tmp_path / "model").fails_with("untrained")
+
+
+def test_a_yaml_job_gives_defaults_and_names_a_misspelt_key(ruler, tmp_path, monkeypatch):
+    replying(monkeypatch, lambda query: "")
+    (job := tmp_path / "job.yaml").write_text("arms: [base, bm25]\r\nsamples: 9\r\nchat: no\r\n", encoding="utf-8-sig")
+    results = ruler("--config", job).json()
+    assert [(row["arm"], row["samples"], row["empty"]) for row in results["rows"][:2]] == [
+        ("base", 2, 2),
+        ("bm25", 2, 2),
+    ]
+    assert results["settings"]["chat"] is False
+    job.write_text("lenghts: 4k")
+    assert ruler("--config", job).fails_with("Did you mean `lengths`")
+
+
+@pytest.mark.parametrize("job", sorted((ROOT / "configs/eval").glob("ruler*.yaml")), ids=lambda path: path.stem)
+def test_the_bundled_jobs_run_on_another_model(ruler, trained, job, monkeypatch):
+    replying(monkeypatch, lambda query: "")
+    assert ruler("--config", job, model=trained).json()["rows"][0]["status"] == "ok"
