@@ -108,12 +108,13 @@ def test_killed_and_resumed_equals_unbroken(recipe, tmp_path, settings):
     assert sorted(os.listdir(tmp_path / "run")) == ["final", "log.jsonl", "run.json", "step-000004"]  # noqa: PTH208
 
 
-def test_deepspeed_in_bf16_resumes_from_its_fp32_weights(recipe, tmp_path):
-    settings = "engine=zero2", "precision=bf16", "resume=true"
+@pytest.mark.parametrize(("engine", "mode"), [("zero2", "continued"), ("fsdp2", "fast_weights")])
+def test_sharded_bf16_resumes_from_fp32_weights(recipe, tmp_path, engine, mode):
+    settings = f"engine={engine}", f"mode={mode}", "precision=bf16", "resume=true", "steps=3", "batch_size=2"
     assert launch(workers.train, recipe(*settings)) == [0, 0]
     (tmp_path / "run/final").rename(tmp_path / "unbroken")
-    with pytest.raises(ttt.ConfigError, match=r"saved by 2 process\(es\) under zero2"):
-        train(recipe("precision=bf16", "resume=true"))
+    with pytest.raises(ttt.ConfigError, match=rf"saved by 2 process\(es\) under {engine}"):
+        train(recipe(*settings, "engine=auto"))
     assert launch(workers.train, recipe(*settings)) == [0, 0]
     assert_identical(weights(tmp_path / "run/final"), weights(tmp_path / "unbroken"))
 

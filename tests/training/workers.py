@@ -3,14 +3,13 @@
 import json
 import os
 import signal
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
-from torch.distributed.fsdp import fully_shard
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 
 from tests.helpers import assert_match
@@ -55,22 +54,16 @@ def _local(parameter):
 
 
 def _use_fully_shard():
-    """accelerate has no FSDP2 for the CPU. So shard the model here, in the units that it would choose."""
-    arguments, trainer = engines.training_arguments, running.FastWeightTrainer
+    """On a CPU accelerate drops the FSDP plugin. Put it back, and its `fully_shard` calls work there."""
+    initialise = AcceleratorState.__init__
 
-    def sharded(objective, *args):
-        lm = objective.lm
-        tail = [lm.model.norm, lm.lm_head, *[lm.model.embed_tokens] * lm.config.tie_word_embeddings]
-        for layer in lm.model.layers:
-            fully_shard(layer)
-        fully_shard(tail, reshard_after_forward=False)
-        fully_shard(lm)
-        return trainer(objective, *args)
+    def with_plugin(self, *args, fsdp_plugin=None, **kwargs):
+        initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
 
+    AcceleratorState.__init__ = with_plugin
     engines.require_runnable = lambda *_: None
-    engines.training_arguments = lambda recipe, setup: arguments(recipe, replace(setup, engine="ddp"))
-    Accelerator.prepare_model = lambda self, model, **_: model
-    running.FastWeightTrainer = sharded
 
 
 def compare_context_parallel_layer(cases):

@@ -55,6 +55,7 @@ class Objective:
         """`scale` times the sum of this rank's losses. `model` is the model as its engine wraps it."""
         if self.is_flash:  # flash-attn finds the documents only in a batch of one row
             batch = Batch(*(part.reshape(1, -1) for part in (batch.ids, batch.labels, batch.positions)))
+        self.frequencies = self.frequencies.to(tally.sums.device)
         options: dict[str, Any] = {} if self.is_flash else {"ttt_attention": self._attention(batch)}
         if self.config is not None:
             options["ttt_driver"] = partial(self._drive, batch.positions, tally, set())
