@@ -61,8 +61,9 @@ def _rest(plan: Receipt) -> dict[str, object]:
 
 def _preview(target: list[str] | Found, plan: Receipt, *, to_stderr: bool) -> None:
     show = note if to_stderr else say
-    for entry in (*target.writes, *target.refusals) if isinstance(target, Found) else ():
-        show(describe(entry))
+    if isinstance(target, Found):
+        for line in (*map(describe, target.writes), *map(describe, target.refusals)):
+            show(line)
     show(f"Would erase: {', '.join(plan.erased) or 'nothing'}.")
     for other in plan.branch_receipts:
         show(f"Would erase in the branch {other.session!r}: {', '.join(other.erased)}.")
