@@ -10,6 +10,7 @@ import logging
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,28 +23,33 @@ from ttt.training.recipe import Recipe
 RECIPE = Path(__file__).parents[1] / "configs" / "smollm2-135m.yaml"
 
 
-def ridge_loss(recipe: Recipe, result: dict) -> float:
-    """The base's loss on the held-out rows under the ridge rule, at its default layers."""
+def ridge_losses(recipe: Recipe, result: dict[str, Any]) -> dict[str, float]:
+    """The base's loss on the held-out rows under the ridge rule, at its default layers, and with its write off."""
     dtype = torch.bfloat16 if result["precision"] == "bf16" else torch.float32
     model = ttt.load(recipe.model.base or "", dtype=dtype, device_map=result["device"])
     ttt.patch(model, ttt.TTTConfig(rule="ridge", chunk=load_config(result["checkpoint"]).ttt_chunk))
     rows = TextRows(recipe.data, models.tokenizer_for(recipe.model), recipe.seed).held_out
-    return sum(ttt.Stream(model, recipe.window).read(ids).sum().item() for ids in rows.documents()) / rows.scored
+
+    def loss(write: bool) -> float:
+        losses = [ttt.Stream(model, recipe.window, write).read(ids) for ids in rows.documents()]
+        return torch.cat(losses).double().mean().item()
+
+    return {"ridge": loss(True), "ridge_write_off": loss(False)}
 
 
 def main(arguments: list[str]) -> None:
     overrides, names = [a for a in arguments if "=" in a], [a for a in arguments if "=" not in a]
     if len(names) < 3:
         sys.exit(__doc__)
-    model, *books, held_out = names
-    chosen = {"model.base": model, "data.sources": books, "data.held_out": held_out}
+    *books, held_out = ({"path": name, "streaming": True} for name in names[1:])
+    chosen = {"model.base": names[0], "data.sources": books, "data.held_out": [held_out]}
     recipe = read_recipe(RECIPE, [*(f"{key}={json.dumps(value)}" for key, value in chosen.items()), *overrides])
     result = train(recipe)
     records = map(json.loads, Path(recipe.output_dir, "log.jsonl").read_text().splitlines())
     loss = {arm: result["metrics"][arm] for arm in ("write_off", "write_on")}
     loss["fit_alone"] = next((record["held_out"]["write_on"] for record in records if record["step"] == 0), None)
     began = time.perf_counter()
-    loss["ridge"] = ridge_loss(recipe, result)
+    loss |= ridge_losses(recipe, result)
     print(json.dumps({"loss": loss, "ridge_seconds": time.perf_counter() - began} | result, indent=2))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ttt.errors import InputError
+from ttt.extras import require_extra
 from ttt.text import MAX_FILE_BYTES, read_text
 
 _FORMATS = {
@@ -120,6 +121,7 @@ def _parsed(text: str, name: str, line: int) -> Any:
 
 
 def _parquet(path: Path, column: str) -> Iterator[str]:
+    require_extra("pyarrow", "train", "Parquet")
     import pyarrow
     import pyarrow.parquet
 

@@ -1,4 +1,4 @@
-"""One source's documents, through `datasets`, in an order that can be taken up again at any place."""
+"""One source's documents, in an order that can be taken up again at any place."""
 
 import random
 from collections.abc import Iterator
@@ -14,21 +14,25 @@ from ttt.training.files import find_files, read_documents, text_in
 from ttt.training.recipe import Source
 
 Place = tuple[int, int]  # in an epoch's order: a shard, and a record in it
+_File = tuple[str, int, int]  # its name; then its size and time, which make a changed file miss the cache
 
 
 class Documents:
-    """A streamed source is shuffled by shard. Any other is first stored in `datasets`' cache, and shuffled whole."""
+    """A streamed source is shuffled by shard. Any other is first stored in `datasets`' cache, and shuffled whole.
+
+    Local files that are streamed are their own shards, and so need no `datasets`.
+    """
 
     def __init__(self, source: Source) -> None:
-        require_extra("datasets", "train", "Training on text")
         self.source = source
         self._shuffled: tuple[int | None, Any] = (None, None)  # the last seed, and the data set in its order
         with self._explained():
-            self._dataset = self._open_local() if source.path else self._open_hub()
+            self._files = self._find_files() if source.path else []
+            self._dataset = None if self._files and source.streaming else self._open()
 
     def read(self, seed: int | None, place: Place = (0, 0)) -> Iterator[tuple[str, Place]]:
         """Each document from `place` on, with the place after it. With no seed they come in their stored order."""
-        order = list(range(self._dataset.num_shards if self.source.streaming else 1))
+        order = list(range((len(self._files) or self._dataset.num_shards) if self.source.streaming else 1))
         if seed is not None:
             random.Random(seed).shuffle(order)
         with self._explained():
@@ -40,6 +44,8 @@ class Documents:
                         yield normalised(text), (position, number)
 
     def _records(self, shard: int, seed: int | None, done: int) -> Iterator[Any]:
+        if self._dataset is None:
+            return islice(_generate([self._files[shard]], self.source.column, self.source.document), done, None)
         if self.source.streaming:
             return islice(self._dataset.shard(self._dataset.num_shards, shard), done, None)
         if self._shuffled[0] != seed:
@@ -47,24 +53,24 @@ class Documents:
         dataset = self._dataset if seed is None else self._shuffled[1]
         return (dataset[index] for index in range(done, len(dataset)))
 
-    def _open_hub(self) -> Any:
-        from datasets import load_dataset
-
+    def _find_files(self) -> list[_File]:
         source = self.source
-        options = {"split": source.split, "revision": source.revision, "streaming": source.streaming}
-        return load_dataset(source.hub, source.subset, **options)
-
-    def _open_local(self) -> Any:
-        from datasets import Dataset, Features, IterableDataset, Value
-
-        source = self.source
-        # The size and the time make a changed file miss the cache.
         files = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in find_files(source.name)]
-        options = {"files": files, "column": source.column, "document": source.document}
         if next(_generate(files, source.column, source.document), None) is None:
             raise InputError(f"{source.name!r} holds no document with any text. Name other data.")
-        kind = IterableDataset if source.streaming else Dataset
-        return kind.from_generator(_generate, features=Features({source.column: Value("string")}), gen_kwargs=options)
+        return files
+
+    def _open(self) -> Any:
+        require_extra("datasets", "train", "Training on text")
+        from datasets import Dataset, Features, Value, load_dataset
+
+        source = self.source
+        if source.hub:
+            options = {"split": source.split, "revision": source.revision, "streaming": source.streaming}
+            return load_dataset(source.hub, source.subset, **options)
+        arguments = {"files": self._files, "column": source.column, "document": source.document}
+        features = Features({source.column: Value("string")})
+        return Dataset.from_generator(_generate, features=features, gen_kwargs=arguments)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -83,6 +89,6 @@ class Documents:
             raise LoadError(f"Cannot read the data set {self.source.name!r}: {detail}. Check {remedy}.") from error
 
 
-def _generate(files: list[tuple[str, int, int]], column: str, document: str) -> Iterator[dict[str, str]]:
+def _generate(files: list[_File], column: str, document: str) -> Iterator[dict[str, str]]:
     for name, _, _ in files:
         yield from ({column: text} for text in read_documents(Path(name), column, document) if text.strip())
