@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ttt.audit.merging import export_adapter, export_merged
     from ttt.audit.replay import verify_replay
     from ttt.audit.report import write_report
+    from ttt.memory.batching import ask_many, complete_many
     from ttt.memory.policy import Policy, PolicyError, Proposal
     from ttt.memory.receipts import Receipt
     from ttt.memory.session import Answer, Session
@@ -43,7 +44,9 @@ _LAZY = {
     "StoreError": "ttt.storage",
     "Stream": "ttt.stream",
     "Write": "ttt.storage",
+    "ask_many": "ttt.memory.batching",
     "blame": "ttt.audit.blame",
+    "complete_many": "ttt.memory.batching",
     "config_of": "ttt.modeling.patching",
     "deltas": "ttt.modeling.cache",
     "diff": "ttt.audit.diff",
@@ -78,7 +81,9 @@ __all__ = [
     "TTTWarning",
     "UnsupportedError",
     "Write",
+    "ask_many",
     "blame",
+    "complete_many",
     "config_of",
     "deltas",
     "diff",

@@ -30,6 +30,9 @@ class Weights:
     deltas: Mapping[int, Tensor] = field(default_factory=dict)  # Δ [d, f]
     inverses: Mapping[int, Tensor] = field(default_factory=dict)  # the ridge rule's P [f, f]
 
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.deltas.values(), *self.inverses.values()))
+
 
 class LearnedWriter:
     def __init__(self, lm: Any) -> None:

@@ -9,7 +9,6 @@ from tests.helpers import ROOT, ridge, stock
 from tests.memory.test_released_stores import fixture_model
 from tests.storage.helpers import contents
 from ttt.audit.replay import TOLERANCE, WIDE_TOLERANCE
-from ttt.memory import binding
 from ttt.memory.records import Recorder
 
 
@@ -50,7 +49,7 @@ def test_tensors_that_are_not_their_texts_pass_the_digests_but_not_the_replay(se
     replay = ttt.verify_replay(session)
     assert store.verify().ok and not replay.ok and statuses(session) == ["differs"] * 3
     assert forged.id in str(replay.problems[0])
-    monkeypatch.setattr(binding, "ALGORITHM", 99)
+    monkeypatch.setattr("ttt.audit.replay.ALGORITHM", 0)
     assert statuses(session) == ["differs"] * 3
 
 
@@ -61,7 +60,7 @@ def test_other_circumstances_are_named_and_get_a_tolerance(written, store, token
         assert 0 < write.error < write.tolerance == WIDE_TOLERANCE
     monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
     assert {write.tolerance for write in ttt.verify_replay(written).writes} == {TOLERANCE}
-    monkeypatch.setattr(binding, "ALGORITHM", 99)
+    monkeypatch.setattr("ttt.audit.replay.ALGORITHM", 0)
     assert all("algorithm" in write.differences[0] for write in ttt.verify_replay(written).writes)
 
 
@@ -69,6 +68,8 @@ def test_a_store_of_format_1_replays(tmp_path):
     store = ttt.Store(shutil.copytree(ROOT / "tests/fixtures/v1/store", tmp_path / "store"))
     replay = ttt.verify_replay(store.session("mira", *fixture_model()))
     assert replay.ok and len(replay.writes) == 4
+    assert max(write.error for write in replay.writes) < 1e-2
+    assert all(write.tolerance == TOLERANCE for write in replay.writes)
 
 
 @pytest.mark.gpu

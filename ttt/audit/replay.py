@@ -15,11 +15,11 @@ from ttt.memory.views import Views
 from ttt.modeling.patching import config_of
 from ttt.storage import Problem, Write
 from ttt.tokens import decode, encode
-from ttt.writers import Weights
+from ttt.writers import ALGORITHM, Weights
 
 # Relative errors. With nothing different, the tolerance is 0.
 TOLERANCE = 0.02  # another device, processor, thread count or torch, all in fp32
-WIDE_TOLERANCE = 0.25  # 16 bits on either side, or another version of the algorithm
+WIDE_TOLERANCE = 0.25  # 16 bits on either side, or an algorithm of a later release
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _verdict(views: Views, id: str, writes: list[Write], error: float) -> Replay
     differences, tolerance = list(dict.fromkeys(_differences(views, now, writes))), 0.0
     if differences:
         in_fp32 = {now["dtype"], *(write.meta.get("dtype") for write in writes)} <= {"float32", "float64"}
-        same_way = all(write.meta.get("algorithm") == now["algorithm"] for write in writes)
+        same_way = all(write.meta["algorithm"] <= ALGORITHM for write in writes)
         tolerance = TOLERANCE if in_fp32 and same_way else WIDE_TOLERANCE
     return Replayed(
         id, "differs" if error > tolerance else "close" if error else "identical", error, tolerance, differences
@@ -140,6 +140,8 @@ def _verdict(views: Views, id: str, writes: list[Write], error: float) -> Replay
 def _differences(views: Views, now: dict[str, Any], writes: Iterable[Write]) -> Iterator[str]:
     backward = now["device"] != "cpu" and config_of(views.lm).rule == "ridge"
     for write in writes:
+        if write.meta["algorithm"] > ALGORITHM:  # an earlier one is replayed as it was
+            yield f"algorithm: {write.meta['algorithm']} then, {ALGORITHM} now"
         for key, value in now.items():
             if write.meta.get(key) != value:
                 yield f"{key}: {write.meta.get(key, 'not recorded')} then, {value} now"

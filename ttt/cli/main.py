@@ -12,7 +12,7 @@ from ttt.cli import audit, bench, erasure, evaluate, history, memory, policy, po
 from ttt.cli.chat import chat
 from ttt.cli.output import note, say
 from ttt.cli.run import run
-from ttt.errors import TTTError
+from ttt.errors import TTTError, is_out_of_memory
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _command: Callable[..., None]
@@ -66,9 +66,7 @@ def main(args: list[str] | None = None) -> None:
         note(f"Error: {error}")
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(
-            sign in str(error) for sign in ("out of memory", "can't allocate memory")
-        ):
+        if not is_out_of_memory(error):
             raise
         note("Error: Out of memory. Use a smaller model, fewer tokens or layers, or --dtype bfloat16.")
         sys.exit(1)

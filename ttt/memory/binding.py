@@ -17,7 +17,6 @@ from ttt.modeling.fingerprint import fingerprint
 from ttt.modeling.patching import config_of, device_of
 from ttt.prior import prior_name
 from ttt.storage import BindingError
-from ttt.writers import ALGORITHM
 
 _tokenizers: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()
 
@@ -51,9 +50,8 @@ def require_same(name: str, stored: dict[str, Any], given: dict[str, Any]) -> No
 
 
 def circumstances(lm: Any) -> dict[str, Any]:
-    """What must be equal for the same text to give the same bits. Each write records it."""
+    """What must be equal, beside the algorithm, for the same text to give the same bits. Each write records it."""
     return {
-        "algorithm": ALGORITHM,
         "device": device_of(lm.model.norm).type,
         "processor": _processor(device_of(lm.model.norm)),
         "dtype": str(lm.model.norm.weight.dtype).removeprefix("torch."),

@@ -13,25 +13,28 @@ from ttt.memory.binding import circumstances
 from ttt.memory.guard import Guard
 from ttt.memory.history import require_source
 from ttt.memory.policy import Proposal
+from ttt.memory.residency import Residency
 from ttt.modeling.patching import device_of, patch_of
 from ttt.prior import SKIPPED, Prior, by_layer, flatten_layers
 from ttt.storage import Journal, NotFoundError, StaleError, Write
 from ttt.stream import Mark, Stream
 from ttt.tokens import decode
-from ttt.writers import LearnedWriter, RidgeWriter, Weights
+from ttt.writers import THOROUGH_ALGORITHM, LearnedWriter, RidgeWriter, Weights, algorithm_of
 
 
 class ChainStream(Stream):
     """A stream that starts from given weights, with empty attention."""
 
-    def __init__(self, lm: Any, prior: Callable[[], Prior], weights: Weights, window: int | None) -> None:
-        self._prior = prior
+    def __init__(
+        self, lm: Any, prior: Callable[[], Prior], weights: Weights, window: int | None, thorough: bool | None = None
+    ) -> None:
+        self._prior, self._thorough = prior, thorough
         super().__init__(lm, window)
         self._start = self._state = replace(self._start, weights=weights, history=())
 
     def _make_writer(self) -> LearnedWriter | RidgeWriter:
         is_ridge = self._patch.config.rule == "ridge"
-        return RidgeWriter(self._lm, self._prior()) if is_ridge else LearnedWriter(self._lm)
+        return RidgeWriter(self._lm, self._prior(), self._thorough) if is_ridge else LearnedWriter(self._lm)
 
     def final_weights(self) -> Weights:
         with self._running():
@@ -41,19 +44,21 @@ class ChainStream(Stream):
 class Chain:
     """The chained writes of one session, and the weights that those in force add up to."""
 
-    def __init__(self, journal: Journal, lm: Any, prior: Callable[[], Prior]) -> None:
-        self.journal, self.lm, self.prior = journal, lm, prior
+    def __init__(self, journal: Journal, lm: Any, prior: Callable[[], Prior], residency: Residency) -> None:
+        self.journal, self.lm, self.prior, self._residency = journal, lm, prior, residency
         self._held: tuple[list[str], Weights] = ([], Weights())
 
     def current(self) -> tuple[list[str], Weights]:
         """The ids in force and their weights, after replaying those whose state is not stored."""
-        while (ids := self.journal.ids("chained")) != (held := self._held)[0]:
-            self.drop()
+        held = self._held
+        while (ids := self.journal.ids("chained")) != held[0]:
+            self._held = held = [], Weights()
             try:  # a replay may be long, so it holds no lock, and is done again if the chain changed under it
-                self._held = ids, self._rebuilt(ids, keep=True)
+                self._held = held = ids, self._rebuilt(ids, keep=True)
             except (StaleError, NotFoundError):
                 if ids == self.journal.ids("chained"):
                     raise
+        self._residency.use(self, held[1].nbytes())
         return held
 
     def drop(self) -> None:
@@ -76,8 +81,9 @@ class Chain:
         return safetensors.torch.load(self.journal.payload(id))["ids"]
 
     def replay(self, weights: Weights, id: str) -> Weights:
-        """Read a write's tokens again, on top of `weights`."""
-        stream = ChainStream(self.lm, self.prior, weights, self.journal.meta(id)["window"])
+        """Read a write's tokens again, on top of `weights`, by the algorithm that first read them."""
+        meta = self.journal.meta(id)
+        stream = ChainStream(self.lm, self.prior, weights, meta["window"], meta["algorithm"] == THOROUGH_ALGORITHM)
         stream.read(self.token_ids(id))
         return stream.final_weights()
 
@@ -88,7 +94,7 @@ class Chain:
     def approve(self, id: str, weights: Weights, after: list[str]) -> Write:
         with self.journal.lock():
             write = self.journal.approve(id, state=_pack(weights), after=after, meta=circumstances(self.lm))
-            self._held = [*after, id], weights
+            self._hold([*after, id], weights)
         return write
 
     def append(
@@ -99,7 +105,8 @@ class Chain:
         The ids are kept only along with the text.
         """
         payload = None if details["text"] is None else safetensors.torch.save({"ids": ids.int()})
-        meta = circumstances(self.lm) | {"window": window, "unwritten": unwritten(self.lm, len(ids))}
+        meta = {"algorithm": algorithm_of(patch_of(self.lm).config)} | circumstances(self.lm)
+        meta |= {"window": window, "unwritten": unwritten(self.lm, len(ids))}
         with self.journal.lock():
             write = self.journal.append(
                 "chained",
@@ -112,8 +119,12 @@ class Chain:
                 **details,
             )
             if weights is not None:
-                self._held = [*after, write.id], weights
+                self._hold([*after, write.id], weights)
         return write
+
+    def _hold(self, ids: list[str], weights: Weights) -> None:
+        self._held = ids, weights
+        self._residency.use(self, weights.nbytes())
 
     def _rebuilt(self, ids: list[str], *, keep: bool) -> Weights:
         stored, done = None, len(ids)

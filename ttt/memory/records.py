@@ -48,6 +48,10 @@ class Records:
     def quantised(self) -> bool:
         return isinstance(self.keys, Packed)
 
+    def nbytes(self) -> int:
+        keys = (self.keys.bits, self.keys.scales) if isinstance(self.keys, Packed) else (self.keys,)
+        return sum(tensor.nbytes for tensor in (*keys, self.values, self.rarities))
+
     def span(self, index: int) -> "Records":
         start = int(self.lengths[:index].sum())
         rows, one = slice(start, start + int(self.lengths[index])), slice(index, index + 1)

@@ -58,6 +58,10 @@ class Index:
         self.leading = torch.arange(len(self.owner)) - torch.searchsorted(self.owner, self.owner) < _LEADING
         self.content = torch.zeros(len(self.origins)).index_add_(0, self.owner, weights)
 
+    def nbytes(self) -> int:
+        own = self.directions, self.codes, self.owner
+        return sum(tensor.nbytes for tensor in own) + sum(records.nbytes() for records in self.writes.values())
+
     def select(self, recorder: Recorder, prompt: str, cue: Callable[[], Tensor] | None) -> Choice | None:
         """`cue` gives the key at the prompt's last token, if the answer is to continue it mid-sentence."""
         sentences, parsed = parse(recorder, prompt)

@@ -16,10 +16,12 @@ from ttt.memory.history import Erasable, SessionHistory, id_of, require_source, 
 from ttt.memory.policy import Hook, Proposal
 from ttt.memory.prompts import Message, chat_ids, continue_text, fits, plain_prompt_ids, require_fits
 from ttt.memory.receipts import Receipt
+from ttt.memory.residency import Residency
 from ttt.memory.statistics import Statistics
 from ttt.memory.views import Views
 from ttt.storage import NOW, Journal, Point, StaleError, Write
 from ttt.tokens import checked_ids, encode, plain_ids
+from ttt.writers import ALGORITHM
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,12 @@ class Session(SessionHistory):
         statistics: Statistics,
         keep_text: bool | None,
         hook: Hook | None = None,
+        residency: Residency | None = None,
     ) -> None:
         super().__init__(journal)
         self.keep_text: bool = journal.binding["keep_text"] if keep_text is None else keep_text
-        self.views = Views(journal, lm, tokenizer, statistics)  # what `ttt.audit` works on
+        self._residency = residency or Residency()
+        self.views = Views(journal, lm, tokenizer, statistics, self._residency)  # what `ttt.audit` works on
         self._lm, self._tokenizer = lm, tokenizer
         self._guard = Guard(journal, lm, tokenizer, hook)
 
@@ -67,7 +71,7 @@ class Session(SessionHistory):
             text=text if self._keeps(keep_text) else None,
             source=source,
             tokens=len(records.values),
-            meta=circumstances(self._lm) | {"spans": len(records.lengths)},
+            meta={"algorithm": ALGORITHM} | circumstances(self._lm) | {"spans": len(records.lengths)},
             payload=records.to_bytes(),
             quarantine=quarantine,
         )
@@ -178,7 +182,7 @@ class Session(SessionHistory):
         """Fork a new session from a point. It gets the policy, the hook, and copies of the writes in force there."""
         self._journal.branch(name, at)
         model = self._lm, self._tokenizer, self.views.statistics
-        return Session(self._journal.relative(name), *model, self.keep_text, self._guard.hook)
+        return Session(self._journal.relative(name), *model, self.keep_text, self._guard.hook, self._residency)
 
     def forget(
         self,

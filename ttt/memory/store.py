@@ -8,6 +8,7 @@ from ttt.memory import portable
 from ttt.memory.history import SessionHistory
 from ttt.memory.policy import Hook
 from ttt.memory.receipts import Receipt, erase_copies
+from ttt.memory.residency import MAX_MEMORY, Residency
 from ttt.storage import Archive, Folder, Report, StoreError
 from ttt.storage.archive import MAX_BYTES
 
@@ -22,10 +23,11 @@ class Store:
     """The sessions in one folder, which the first write creates.
 
     With `keep_text=False`, sessions opened here keep no text, unless a session or a write asks for it.
+    They hold about `max_memory` bytes of tensors between them; those used longest ago load theirs again.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, keep_text: bool = True) -> None:
-        self._folder = Folder(folder)
+    def __init__(self, folder: str | os.PathLike[str], *, keep_text: bool = True, max_memory: int = MAX_MEMORY) -> None:
+        self._folder, self._residency = Folder(folder), Residency(max_memory)
         self.path, self.keep_text = self._folder.path, keep_text
         self._statistics: Statistics | None = None
 
@@ -71,7 +73,7 @@ class Store:
         if keep_text is None and not self.keep_text:
             keep_text = False
         self._statistics = self._statistics or Statistics(self._folder)
-        return Session(journal, lm, tokenizer, self._statistics, keep_text, hook)
+        return Session(journal, lm, tokenizer, self._statistics, keep_text, hook, self._residency)
 
     def delete(self, name: str, *, branches: bool = False) -> Receipt:
         """Erase a session and all that it holds; with `branches`, also the copies of its writes in other sessions.

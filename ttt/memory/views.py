@@ -10,9 +10,11 @@ from torch import Tensor
 from ttt.errors import ConfigError
 from ttt.memory.binding import binding_of, require_same
 from ttt.memory.chained import Chain
+from ttt.memory.loaded import LoadedRecords
 from ttt.memory.prompts import chat_ids, plain_prompt_ids
 from ttt.memory.recalling import recall
 from ttt.memory.records import Recorder, Records
+from ttt.memory.residency import Residency
 from ttt.memory.selection import Index
 from ttt.memory.statistics import Statistics
 from ttt.modeling.patching import own_pass, patch_of
@@ -32,14 +34,10 @@ class View:
 class Views:
     """It holds the present point's tensors, and lets go of them when their writes are no longer in force."""
 
-    def __init__(self, journal: Journal, lm: Any, tokenizer: Any, statistics: Statistics) -> None:
+    def __init__(self, journal: Journal, lm: Any, tokenizer: Any, statistics: Statistics, residency: Residency) -> None:
         self.journal, self.lm, self.tokenizer, self.statistics = journal, lm, tokenizer, statistics
-        self.chain = Chain(journal, lm, lambda: statistics.prior(journal, lm))
-        self._patch = patch_of(lm)
-        # These three change only under the journal's lock.
-        self._records: dict[str, Records] = {}
-        self._index: Index | None = None
-        self._revision: str | None = None  # at which the index was last up to date
+        self.chain = Chain(journal, lm, lambda: statistics.prior(journal, lm), residency)
+        self._loaded, self._patch = LoadedRecords(journal, residency), patch_of(lm)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -64,7 +62,7 @@ class Views:
             self.chain.current()  # any replay happens here, outside the lock
             with self.journal.lock():
                 (chained, weights), point = self.chain.current(), self.journal.point()
-                return View(point, chained, weights.deltas, self._current_index() if records else None)
+                return View(point, chained, weights.deltas, self._loaded.index() if records else None)
         with self.journal.lock():
             point = self.journal.resolve(point)
             chained = self.journal.ids("chained", point)
@@ -72,7 +70,7 @@ class Views:
         return View(point, chained, self.chain.weights(chained).deltas, Index(writes) if writes else None)
 
     def records(self, id: str) -> Records:
-        return self._records.get(id) or Records.from_bytes(self.journal.payload(id))
+        return self._loaded.get(id)
 
     def select(self, view: View, prompt: str, ids: list[int], chat: bool) -> tuple[Mapping[int, Tensor], list[str]]:
         """The Δ that a prompt gets, and its writes: the selected record's first, then the chained ones."""
@@ -88,23 +86,10 @@ class Views:
         return plus(deltas, recorder.layer, recorder.merged(list(view.index.writes.values())))
 
     def release(self, erased: list[str]) -> None:
-        """Drop what was computed from these writes. The index is built again when a prompt next needs it."""
+        """Drop what was computed from these writes."""
         with self.journal.lock():
             self.chain.release(erased)
-            for id in self._records.keys() & erased:
-                del self._records[id]
-                self._index = None
-
-    def _current_index(self) -> Index | None:
-        if (revision := self.journal.revision()) != self._revision:
-            ids = self.journal.ids("records")
-            if self._index is None or ids != list(self._records):
-                # First let go, as a load may fail.
-                self._index, self._records = None, {id: self._records[id] for id in ids if id in self._records}
-                self._records = {id: self.records(id) for id in ids}
-                self._index = Index(dict(self._records)) if ids else None
-            self._revision = revision
-        return self._index
+            self._loaded.release(erased)
 
 
 def plus(deltas: Mapping[int, Tensor], layer: int, delta: Tensor) -> dict[int, Tensor]:
