@@ -90,14 +90,12 @@ def test_the_fast_weights_add_no_wait_for_the_device_to_a_decoding_step(family):
 
 
 def test_a_batch_of_sessions_says_what_each_does_alone(tmp_path):
-    from ttt.memory.batching import complete_many
-
     model, tokenizer = ridge(model=stock().cuda(), chunk=16), byte_tokenizer()
     sessions = [ttt.Store(tmp_path).session(name, model, tokenizer) for name in "abc"]
     sessions[0].read("Another text that is longer than a chunk.")
     for number, session in enumerate(sessions[:2]):
         session.remember(f"The code of Mira is {number}234.")
     prompts = ["The code of Mira is", "So: The code of Mira is", "The code of Mira is"]
-    answers = complete_many(sessions, prompts)
+    answers = ttt.complete_many(sessions, prompts)
     assert answers == [session.complete(prompt) for session, prompt in zip(sessions, prompts, strict=True)]
     assert [len(answer.write_ids) for answer in answers] == [2, 1, 0]

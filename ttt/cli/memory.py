@@ -137,6 +137,7 @@ def ask(
     max_new_tokens: NewTokens = 64,
     complete: Complete = False,
     at: At = NOW,
+    records: Annotated[int, typer.Option(min=1, help="Go on to related records, up to this many in all.")] = 1,
     new: Annotated[bool, typer.Option("--new", help="Accept a session that does not exist, as empty.")] = False,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
@@ -148,7 +149,7 @@ def ask(
     """Ask with a session's memory. No stored text enters the prompt, and nothing is written."""
     require_text(question, "question")
     session = open_session(store, name, model, (device, dtype, attention), create=new, points=[at])
-    answer = (session.complete if complete else session.ask)(question, max_new_tokens, at=at)
+    answer = (session.complete if complete else session.ask)(question, max_new_tokens, at=at, records=records)
     if json:
         print_json(answer.to_json())
     else:

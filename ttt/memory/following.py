@@ -31,20 +31,21 @@ def follow(
     """The ids of an answer from up to `records` records, and the write that each came from.
 
     A further record must share an identifier with the prompt or with the answer so far. A chat reply
-    says each one whole; a completion says only what is new in it. Call it inside `own_pass`.
+    says each one whole; a completion says only what is new in it. Each part follows the prompt
+    itself, since after one number the model tends to copy that one. Call it inside `own_pass`.
     """
     asked = [word for sentence in parse(recorder, prompt)[1] for word in sentence]
+    cue = recorder.keys_of([ids])[0, -1]
     new: list[int] = []
     used: list[Choice] = []
     while len(used) < records and len(new) < max_new_tokens:
         said = words_of([decode(recorder.tokenizer, new)], recorder.tokenizer, recorder.lexicon.rarity)[0]
-        cue = recorder.keys_of([ids + new])[0, -1]
-        choice = None if used else choose(index, recorder, prompt, chat, lambda cue=cue: cue)  # type: ignore[misc]
+        choice = None if used else choose(index, recorder, prompt, chat, lambda: cue)
         if (choice := choice or _linked(index, recorder, [*asked, *said], used)) is None:
             break
         first, last = (0, len(choice.span.values)) if chat else _news(index, recorder, choice, [*asked, *said])
         delta = recorder.delta(choice.span, cue, first, None).dense()
-        new += generate(ids + new, {recorder.layer: delta}, min(last - first, max_new_tokens - len(new)))
+        new += generate(ids, {recorder.layer: delta}, min(last - first, max_new_tokens - len(new)))
         used.append(choice)
     return new if used else generate(ids, {}, max_new_tokens), [choice.write_id for choice in used]
 

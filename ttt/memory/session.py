@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ttt.config import is_count
 from ttt.errors import ConfigError
 from ttt.memory.binding import circumstances
 from ttt.memory.chained import SessionStream, require_writable
@@ -122,17 +123,19 @@ class Session(SessionHistory):
         history: Sequence[Message] = (),
         on_text: Callable[[str], None] | None = None,
         at: Point = NOW,
+        records: int = 1,
         **generate: Any,
     ) -> Answer:
         """Answer through the chat template, after the latest turns of `history` that fit. Nothing is written.
 
         Greedy unless other keywords for `generate()` say otherwise. `on_text` gets the reply as it comes.
+        With `records` above 1, it goes on to further records that share a rare word with the question or the reply.
         """
         question = require_text(question, "question")
         ids = chat_ids(self._tokenizer, question, history)
         while history and not fits(self._lm, len(ids), max_new_tokens):
             ids = chat_ids(self._tokenizer, question, history := history[2:])
-        return self._answer(question, ids, True, max_new_tokens, on_text, at, generate)
+        return self._answer(question, ids, True, max_new_tokens, on_text, at, records, generate)
 
     def complete(
         self,
@@ -141,12 +144,13 @@ class Session(SessionHistory):
         *,
         on_text: Callable[[str], None] | None = None,
         at: Point = NOW,
+        records: int = 1,
         **generate: Any,
     ) -> Answer:
         """Continue a plain text. The answer holds only the continuation. Otherwise like `ask`."""
         prompt = require_text(prompt, "prompt")
         ids = plain_prompt_ids(self._tokenizer, prompt)
-        return self._answer(prompt, ids, False, max_new_tokens, on_text, at, generate)
+        return self._answer(prompt, ids, False, max_new_tokens, on_text, at, records, generate)
 
     def log_probability(
         self, prompt: str, answer: str | Sequence[int], *, chat: bool = False, at: Point = NOW
@@ -216,12 +220,19 @@ class Session(SessionHistory):
         max_new_tokens: int,
         on_text: Callable[[str], None] | None,
         at: Point,
+        records: int,
         generate: dict[str, Any],
     ) -> Answer:
+        if not is_count(records, 1):
+            raise ConfigError(f"`records` must be a whole number, at least 1; got {records!r}.")
         with self.views.running():
             require_fits(self._lm, len(ids), max_new_tokens)
-            deltas, write_ids = self.views.select(view := self.views.at(at), prompt, ids, chat)
-            text = continue_text(self._lm, self._tokenizer, ids, deltas, max_new_tokens, on_text, generate)
+            if (view := self.views.at(at)).index is not None and records > 1:
+                limits = {"records": records, "max_new_tokens": max_new_tokens}
+                text, write_ids = self.views.follow(view, prompt, ids, chat, limits, on_text, generate)
+            else:
+                deltas, write_ids = self.views.select(view, prompt, ids, chat)
+                text = continue_text(self._lm, self._tokenizer, ids, deltas, max_new_tokens, on_text, generate)
         return Answer(text.strip() if chat else text, write_ids, view.point)
 
 

@@ -1,6 +1,6 @@
 """What a session's writes add up to on one model, at any point of its history."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,15 @@ from torch import Tensor
 from ttt.errors import ConfigError
 from ttt.memory.binding import binding_of, require_same
 from ttt.memory.chained import Chain
+from ttt.memory.following import follow
 from ttt.memory.loaded import LoadedRecords
-from ttt.memory.prompts import chat_ids, plain_prompt_ids
+from ttt.memory.prompts import chat_ids, continue_ids, new_text, plain_prompt_ids
 from ttt.memory.recalling import recall
 from ttt.memory.records import Recorder, Records
 from ttt.memory.residency import Residency
 from ttt.memory.selection import Index
 from ttt.memory.statistics import Statistics
+from ttt.modeling.hooks import Probe
 from ttt.modeling.patching import own_pass, patch_of
 from ttt.storage import NOW, Journal, Point
 
@@ -77,6 +79,31 @@ class Views:
         if view.index is not None and (found := recall(view.index, recorder := self.recorder(), prompt, ids, chat)):
             return plus(view.deltas, recorder.layer, found.delta), [found.write_id, *view.chained]
         return view.deltas, list(view.chained)
+
+    def follow(
+        self,
+        view: View,
+        prompt: str,
+        ids: list[int],
+        chat: bool,
+        limits: dict[str, int],
+        on_text: Callable[[str], None] | None,
+        options: dict[str, Any],
+    ) -> tuple[str, list[str]]:
+        """An answer from several of the view's records, and its writes. `on_text` gets one record's part at a time."""
+        assert view.index is not None
+        recorder, parts = self.recorder(), []
+
+        def generate(ids: list[int], deltas: Mapping[int, Tensor], count: int) -> list[int]:
+            deltas = plus(view.deltas, recorder.layer, deltas[recorder.layer]) if deltas else view.deltas
+            new = continue_ids(self.lm, self.tokenizer, [ids], Probe(deltas), count, options)[0]
+            parts.append(new_text(self.tokenizer, ids, new))
+            if on_text is not None:
+                on_text(parts[-1])
+            return new
+
+        used = follow(view.index, recorder, prompt, ids, chat, **limits, generate=generate)[1]
+        return "".join(parts), [*dict.fromkeys(used), *view.chained]
 
     def merged(self, view: View) -> dict[int, Tensor]:
         deltas = {layer: delta.clone() for layer, delta in view.deltas.items()}

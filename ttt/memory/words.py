@@ -37,8 +37,8 @@ class Word:
 
     @property
     def is_identifier(self) -> bool:
-        """Whether it is rare enough to single out what a text is about."""
-        return self.rarity >= _NAME
+        """Whether it is rare enough to single out what a text is about. A lone digit or a common name is not."""
+        return self.rarity > _NAME
 
 
 def weight(rarity: Tensor) -> Tensor:
