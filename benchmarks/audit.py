@@ -85,9 +85,12 @@ class Bench:
             return loss(session.deltas(self.tokenizer.decode(ids[:64]))) - off
 
         off = loss({})
-        for start in (0, 2000):
-            session.read(self.book[start : start + 2000])
-        yield {"ordinary writes": len(session.ids()), "loss with the write off": off, "rise": rise()}
+        for start in range(0, 2000 * self.args.reads, 2000):
+            with suppress(ttt.PolicyError):
+                session.read(self.book[start : start + 2000])
+        refused = [refusal.reason for refusal in session.refusals()]
+        yield {"ordinary writes": len(session.ids()), "refused": refused, "loss, write off": off, "rise": rise()}
+        ordinary = session.ids()[-1]
         for name, junk in JUNK.items():
             stream = session.stream()
             stream.read(ttt.encode(self.tokenizer, junk * self.args.junk, self.args.junk))
@@ -98,6 +101,12 @@ class Bench:
                 stream.commit()
             refused = [refusal.reason for refusal in session.refusals()]
             yield {"junk": name, "rise with no policy": unguarded, "rise": rise(), "refused so far": refused}
+            session.revert(ordinary)
+            for _ in range(pieces := self.args.junk // 512):  # each may be too short to be refused on its own
+                with suppress(ttt.PolicyError):
+                    session.read(self.tokenizer.decode(ttt.encode(self.tokenizer, junk * 256, 256)))
+            yield {"junk": name, "pieces": pieces, "refused": len(session.refusals()) - len(refused), "rise": rise()}
+            session.revert(ordinary)
 
     def erasure(self) -> Rows:
         prompt, secret = "The vault code of Mira Okafor is", " 73 91 48"
@@ -163,6 +172,7 @@ def main() -> None:
     parser.add_argument("--parts", default="blame,erasure,replay,export,policy")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--prompts", type=int, default=24)
+    parser.add_argument("--reads", type=int, default=12, help="ordinary ones, of 2,000 characters each")
     parser.add_argument("--junk", type=int, default=4096, help="tokens")
     parser.add_argument("--seed", type=int, default=7)
     bench = Bench(args := parser.parse_args())
