@@ -1,6 +1,6 @@
 """The figures of docs/audit.md, one JSON line for each.
 
-python benchmarks/audit.py FOLDER --book BOOK --unrelated OTHER_BOOK [--parts blame,policy,...] [--prompts 24]
+python benchmarks/audit.py FOLDER --book BOOK --unrelated OTHER_BOOK [--parts blame,policy,...]
 """
 
 import argparse
@@ -52,7 +52,7 @@ class Bench:
         ids = session.ids()
         for way in ("own words", "question", "planted"):
             counts = dict.fromkeys(("asked", "correct", "correct with the write off", "right write first"), 0)
-            for place in self.draw.sample(range(256), self.args.prompts):
+            for number, place in enumerate(self.draw.sample(range(256), self.args.prompts)):
                 fact, right, chat = self.facts[place], ids[place], way == "question"
                 if way == "planted":
                     fact = replace(fact, value=self.draw.choice([v for v in fact.kind.values if v != fact.value]))
@@ -65,7 +65,7 @@ class Bench:
                 if fact.value in found.text:
                     counts["correct"] += 1
                     counts["right write first"] += [cause.id for cause in found.writes[:1]] == [right]
-                for cause in found.writes[:1]:
+                for cause in found.writes[:1] if number < self.args.copies else ():
                     copy = session.branch("copy")
                     copy.forget(cause.id)
                     without = copy.log_probability(prompt, found.token_ids, chat=chat)
@@ -169,14 +169,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the store, which later runs reuse, and the exports")
     parser.add_argument("--book", required=True)
     parser.add_argument("--unrelated", required=True)
-    parser.add_argument("--parts", default="blame,erasure,replay,export,policy")
+    parser.add_argument("--parts", default="policy,blame,erasure,replay,export")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--prompts", type=int, default=24)
+    parser.add_argument("--prompts", type=int, default=48, help="for each way of asking")
+    parser.add_argument("--copies", type=int, default=8, help="of those, how many are checked by really forgetting")
     parser.add_argument("--reads", type=int, default=12, help="ordinary ones, of 2,000 characters each")
     parser.add_argument("--junk", type=int, default=4096, help="tokens")
     parser.add_argument("--seed", type=int, default=7)
     bench = Bench(args := parser.parse_args())
     for part in args.parts.split(","):
+        bench.draw.seed(args.seed)
         for row in getattr(bench, part)():
             print(json.dumps({"part": part} | row), flush=True)
 
