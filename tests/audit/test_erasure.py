@@ -71,6 +71,35 @@ def test_forget_finds_copies_past_a_deleted_branch_and_can_erase_them(session, s
     assert grandchild.deltas(PROMPT) == {} and not holds(store.path, "zq4821xj") and store.verify().ok
 
 
+def test_a_search_finds_what_only_a_branch_still_holds(session, store):
+    secret, other = session.remember(FACT), session.remember(OTHER)
+    bare = session.remember(BOOKS[0], keep_text=False)
+    branch = session.branch("copy")
+    session.forget([secret, other, bare])
+    receipt = session.forget(found := session.find(matching="vault"))
+    assert (receipt.erased, receipt.branches, receipt.unchecked) == ([], {"copy": [secret.id]}, [bare.id])
+    assert session.forget(found, branches=True).branch_receipts[0].erased == [secret.id]
+    assert branch.ids() == [other.id, bare.id] and not holds(store.path, "zq4821xj")
+    (session_folder(store.path, "copy") / "journal.sqlite").write_bytes(b"")
+    assert session.find(matching="bees").unchecked == [other.id, bare.id]
+
+
+def test_a_search_ignores_typography(session):
+    write = session.remember("Mira\u2019s \u201co\ufb03ce\u201d pass\u00adword is \uff14\uff18\u201321\u00a0B.")
+    assert session.find(matching='mira\'s "office" password is 48-21 b').ids == [write.id]
+    assert session.find(matching="4821").ids == []
+
+
+def test_a_branch_knows_when_a_write_was_approved(session):
+    session.set_policy(ttt.Policy(untrusted=["web"]))
+    held, first = session.remember(FACT, source="web"), session.remember(OTHER)
+    second = session.remember(BOOKS[0])
+    session.approve(held)
+    for each in (session, session.branch("copy").branch("its copy")):
+        assert [each.ids(at=write.time) for write in (held, first)] == [[], [first.id]]
+        assert each.log() == session.log() and each.ids() == [first.id, second.id, held.id]
+
+
 def test_a_branch_that_needs_a_cascade_stops_the_whole_erasure(session, store):
     write = session.read(FACT)
     bare = session.branch("copy").read(BOOKS[0], keep_text=False)

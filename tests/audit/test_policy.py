@@ -1,4 +1,7 @@
+import math
+
 import pytest
+import torch
 
 import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, OTHER, PROMPT
@@ -64,6 +67,19 @@ def test_a_hook_sees_each_write_once_and_its_reason_can_be_erased(store, model, 
     assert holds(store.path, "zq4821xj")
     session.forget(session.find(matching="zq4821xj"))
     assert not holds(store.path, "zq4821xj") and len(session.refusals()) == 1
+
+
+def test_a_hook_may_answer_with_a_tensor(store, model, tokenizer):
+    session = store.session("mira", model, tokenizer, hook=lambda write: torch.tensor(write.tokens) < 30)
+    assert session.remember(OTHER).in_force
+    refused(session, "hook", session.remember, FACT)
+
+
+def test_a_drift_that_is_no_number_is_refused(session, monkeypatch):
+    session.set_policy(ttt.Policy(max_drift=1))
+    monkeypatch.setattr(Drift, "of_each", lambda self, deltas: math.nan)
+    refused(session, "max_drift", session.remember, FACT)
+    refused(session, "max_drift", session.read, FACT)
 
 
 def test_quarantined_writes_have_no_effect_until_approved(session, store, model, tokenizer):

@@ -58,6 +58,17 @@ def test_nothing_is_overwritten_and_a_second_import_counts_as_a_branch(exported,
     assert not holds(store.path, "zq4821xj") and len(list(store.path.glob("shared/*"))) == 2
 
 
+@pytest.mark.parametrize("place", [0, 1])
+def test_missing_statistics_fail_verify_and_stop_an_export(exported, store, tmp_path, place):
+    store.import_session(exported[1])
+    (file := sorted(store.path.glob("shared/*"))[place]).unlink()
+    (problem,) = store.verify().problems
+    assert file.match(problem.place) and problem.session == "mira"
+    with pytest.raises(ttt.StoreError, match="is missing"):
+        store.session("mira").export(tmp_path / "out.zip")
+    assert not (tmp_path / "out.zip").exists()
+
+
 def edit_manifest(change):
     def edit(members):
         change(manifest := json.loads(members["session.json"]))
@@ -96,6 +107,7 @@ HARMS = {
     "an absolute path": (lambda members: members.update({"/x": b"x"}), "outside its folder"),
     "a bomb": (lambda members: members.update({"session.json": b" " * 2**24}), "too large when unpacked"),
     "no manifest": (lambda members: members.pop("session.json"), "not a session"),
+    "no statistics": (edit_manifest(lambda manifest: manifest["shared"].popitem()), "lacks its model's statistics"),
     "a removed entry": (edit_manifest(lambda manifest: manifest["entries"].pop(2)), "entry 3 is missing"),
     "a cut journal": (edit_manifest(lambda manifest: manifest["entries"].pop()), "last entries"),
     "a later format": (edit_manifest(lambda manifest: manifest.update(version=99)), "Upgrade"),

@@ -1,10 +1,12 @@
 import io
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from tests.audit.helpers import CHANGED, FACT, HOSTILE, PROMPT
+from tests.helpers import stock
 from tests.storage.helpers import contents
 
 SHORT = ["--complete", "--max-new-tokens", 3]
@@ -58,6 +60,30 @@ def test_forgetting_many_previews_first_and_gives_a_receipt(ttt, ids, store, mon
     assert "Erased in the branch 'copy'" in ttt("forget", "mira", ids[0], "--branches").out
 
 
+def test_erasing_in_other_sessions_is_shown_and_confirmed(ttt, ids, store, monkeypatch):
+    ttt("branch", "mira", "a\nb")
+    assert ttt("log").out == "'a\\nb'\nmira\n"
+    ttt("forget", "mira", ids[0])
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\nn\n"))
+    before, search = contents(store), ("forget", "mira", "--matching", "zq4821", "--branches")
+    assert FACT in ttt(*search).err
+    assert "'mira' would lose 1 of its writes" in ttt("delete", "a\nb", "--branches").err and contents(store) == before
+    assert ttt(*search, "--yes", "--json").json()["branch_receipts"][0]["erased"] == ids[:1]
+
+
+def test_likely_slips_get_a_note(ttt, ids):
+    assert ttt("remember", "mira", FACT, "--source", "notes.md").code == 0
+    assert "Did you mean 'notes.md'?" in ttt("forget", "mira", "--source", "./notes.md").err
+    assert "as 'is73915'" in ttt("blame", "mira", PROMPT, "--complete", "--answer", "73915").err
+    assert "together" in ttt("blame", "mira", PROMPT, *SHORT).out.splitlines()[1]
+    assert ttt("policy", "mira", "--trusted", "a", "--trusted", "b", "--json").json()["trusted"] == ["a", "b"]
+    assert ttt("policy", "mira", "--trusted", "", "--json").json()["trusted"] == []
+
+
+def test_a_scheduled_expiry_fails_on_a_wrong_path(ttt):
+    assert ttt("expire").fails_with("no store")
+
+
 def test_policy_quarantine_and_replay(ttt, checkpoint):
     assert ttt("policy", "mira", "--new", "--model", checkpoint, "--untrusted", "web*", "--max-tokens", 40).code == 0
     assert ttt("remember", "mira", FACT * 2, "--json").fails_with("the limit is 40")
@@ -77,13 +103,22 @@ def test_exports_and_an_import(ttt, cli, ids, tmp_path, checkpoint):
         printed = ttt("export", "mira", "--format", form, "--out", tmp_path / form, "--samples", 1).out
         assert "beyond the reach of `forget`" in printed and ("Write off" in printed) == (form != "session")
     elsewhere = "--store", tmp_path / "other", "--json"
+    stock(seed=1).save_pretrained(another := shutil.copytree(checkpoint, tmp_path / "another"))
+    assert cli("import", tmp_path / "session", "--model", another, *elsewhere).fails_with("Nothing was imported")
     assert cli("import", tmp_path / "session", "--model", checkpoint, *elsewhere).json()["write_ids"] == ids
     assert cli("ask", "mira", PROMPT, *SHORT, *elsewhere).json() == ttt("ask", "mira", PROMPT, *SHORT, "--json").json()
 
 
 def test_mistakes_change_nothing(ttt, ids, store, tmp_path):
     before = contents(store)
+    (tmp_path / "empty").mkdir()
     mistakes = [
+        (["log", "--at", "clean"], "Name the session"),
+        (["verify", "mira", "--digest", "5ddb82ec"], "64 hex digits"),
+        (["export", "mira", "--out", tmp_path / "empty"], "overwrites nothing"),
+        (["export", "mira", "--out", store / "x"], "is in the store"),
+        (["export", "mira", "--out", store / "x", "--format", "lora"], "is in the store"),
+        (["report", "mira", "--out", store / "x.html"], "is in the store"),
         (["diff", "mira", "tuesday", "now"], "no snapshot"),
         (["ask", "mira", "Why?", "--at", "2026-13-01"], "not a time"),
         (["branch", "mira", "mira"], "already has"),

@@ -99,6 +99,7 @@ def export_merged(session: Session, folder: str | os.PathLike[str], *, at: Point
 
 def _merged(views: Views, path: Path, at: Point, samples: int) -> tuple[View, dict[int, Tensor]]:
     files.require_new(path)
+    views.journal.require_outside(path)
     if not is_count(samples, 0):
         raise ConfigError(f"`samples` must be a whole number, at least 0; got {samples!r}.")
     if any(hasattr(module, "adapter_layer_names") for module in views.lm.modules()):

@@ -27,6 +27,7 @@ _BATCH = 128
 def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, Any]:
     """Write the page, and return its counts. It holds the session's texts, and `forget` cannot reach it."""
     views, path = views_of(session), require_page(file)
+    views.journal.require_outside(path)
     with views.journal.lock():
         writes, revision = session.log(all=True), views.journal.revision()
         parts: dict[str, list[Any]] = {

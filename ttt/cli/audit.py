@@ -1,5 +1,6 @@
 """`ttt diff`, `blame`, `verify` and `report`."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -73,6 +74,8 @@ def blame(
 ) -> None:
     """Show the writes behind an answer: how many nats less likely it would be without each."""
     require_text(prompt, "prompt")
+    if complete and answer and prompt[-1].isalpha() and answer[0].isalnum():
+        note(f"The answer joins the prompt as {prompt.split()[-1] + answer!r}. For a new word, begin it with a space.")
     session = open_session(store, name, model, (device, dtype, attention), create=False, points=[at])
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "at": at, "max_writes": max_writes}
     found = ttt.blame(session, prompt, answer, chat=not complete, **options)
@@ -80,12 +83,13 @@ def blame(
         print_json(found.to_json())
         return
     say(f"Answer: {found.text!r} (log-probability {found.log_probability:.2f})")
+    rows = [(group.effect, f"{', '.join(group.ids)} together, which say the same") for group in found.groups]
     for cause in found.writes:
         kind = cause.kind if cause.used else f"{cause.kind}, not selected"
         text = excerpt(cause.text, cause.source)
-        say(f"{cause.effect:+8.2f}  {cause.id}  {cause.time:%Y-%m-%d %H:%M}Z  {kind}  {text}")
-    for group in found.groups:
-        say(f"{group.effect:+8.2f}  {', '.join(group.ids)} together, which say the same")
+        rows.append((cause.effect, f"{cause.id}  {cause.time:%Y-%m-%d %H:%M}Z  {kind}  {text}"))
+    for effect, row in sorted(rows, key=lambda row: -row[0]):
+        say(f"{effect:+8.2f}  {row}")
     for why in dict.fromkeys(found.unchecked.values()):
         say(f"Not measured, as {why}: {', '.join(id for id, own in found.unchecked.items() if own == why)}.")
     if not (found.writes or found.unchecked):
@@ -106,10 +110,12 @@ def verify(
     """Check every file and journal entry. Exits with 1 if any is damaged."""
     if digest is not None and name is None:
         raise InputError("A digest is one session's. Name the session that the receipt is from.")
+    if digest is not None and not re.fullmatch("[0-9a-f]{64}", digest := digest.strip().lower()):
+        raise InputError(f"{digest!r} is not a digest, which has 64 hex digits. Copy the receipt's whole.")
     opened = open_store(store)
     report, replays = opened.verify(name), []
     problems = list(report.problems)
-    if name and digest is not None and report.ok and not opened.had_digest(name, digest.strip().lower()):
+    if name and digest is not None and report.ok and not opened.had_digest(name, digest):
         message = "it never had this digest. It was rewritten or rolled back, or the receipt is another session's."
         problems.append(Problem("journal", message, name))
     if replay and not report.ok:

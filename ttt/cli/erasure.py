@@ -1,5 +1,6 @@
 """`ttt forget`, `delete` and `expire`, and their receipts."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -9,9 +10,12 @@ from ttt.cli.history import DEFAULT_STORE, Folder, Name, Yes, confirm, describe,
 from ttt.cli.memory import Model, open_session
 from ttt.cli.output import Json, note, print_json, say
 from ttt.errors import InputError
+from ttt.memory.history import SessionHistory
 from ttt.memory.receipts import Found, Receipt
+from ttt.storage import NotFoundError, StoreError
+from ttt.storage.names import suggestion
 
-Branches = Annotated[bool, typer.Option("--branches", help="Also erase the copies that branches hold.")]
+Branches = Annotated[bool, typer.Option("--branches", help="Also erase the copies in its branches and its origin.")]
 
 
 def forget(
@@ -39,12 +43,18 @@ def forget(
     session = open_store(store).session(name)
     target = ids or session.find(matching=matching, source=source, before=before)
     receipt = session.forget(target, cascade=cascade, branches=branches, dry_run=True)
-    if (dry_run and not json) or (searching and not (dry_run or yes)):
+    doomed = {id for each in (receipt, *receipt.branch_receipts) for id in each.erased}
+    if source is not None and not doomed:
+        _suggest_source(session, source)
+    if (dry_run and not json) or (searching and doomed and not (dry_run or yes)):
         _preview(target, receipt, to_stderr=not dry_run)
     if dry_run:
         return print_json({"dry_run": True, "would_erase": receipt.erased} | _rest(receipt)) if json else None
-    if searching and receipt.erased and not yes:
-        confirm(f"Erase these {len(receipt.erased):,}? This cannot be undone.", "Nothing was erased.")
+    if searching and doomed and not yes:
+        confirm(
+            f"Erase {f'these {len(doomed):,}' if len(doomed) > 1 else 'it'}? This cannot be undone.",
+            "Nothing was erased.",
+        )
 
     if replay and receipt.stale:
         live = open_session(store, name, model, (device, dtype, attention), create=False)
@@ -52,6 +62,12 @@ def forget(
     else:
         receipt = session.forget(target, cascade=cascade, branches=branches)
     return print_json(receipt.to_json()) if json else print_forgotten(receipt)
+
+
+def _suggest_source(session: SessionHistory, source: str) -> None:
+    known = {write.source for write in session.log(all=True) if write.source}
+    if source not in known:
+        note(f"No write has the source {source!r}. {suggestion(source, known, 'The log shows each source.')}")
 
 
 def _rest(plan: Receipt) -> dict[str, object]:
@@ -62,25 +78,26 @@ def _rest(plan: Receipt) -> dict[str, object]:
 def _preview(target: list[str] | Found, plan: Receipt, *, to_stderr: bool) -> None:
     show = note if to_stderr else say
     if isinstance(target, Found):
-        for line in (*map(describe, target.writes), *map(describe, target.refusals)):
+        copies = {write.id: write for writes in target.elsewhere.values() for write in writes}
+        for line in (*map(describe, [*target.writes, *copies.values()]), *map(describe, target.refusals)):
             show(line)
     show(f"Would erase: {', '.join(plan.erased) or 'nothing'}.")
     for other in plan.branch_receipts:
         show(f"Would erase in the branch {other.session!r}: {', '.join(other.erased)}.")
-    for line in _left(plan):
+    for line in _left(plan, "add --branches"):
         show(line)
 
 
-def _left(receipt: Receipt) -> list[str]:
-    lines = [f"The branch {name!r} still holds a copy of {', '.join(ids)}." for name, ids in receipt.branches.items()]
+def _left(receipt: Receipt, remedy: str) -> list[str]:
+    lines = [f"The session {name!r} still holds a copy of {', '.join(ids)}." for name, ids in receipt.branches.items()]
     if lines:
-        lines.append("To erase those too, forget the same ids there, or use --branches.")
+        lines.append(f"To erase those too, {remedy}.")
     if receipt.unchecked:
-        lines.append(f"Not searched, as their text was not kept: {', '.join(receipt.unchecked)}.")
+        lines.append(f"Not searched, as their text was not kept or is damaged: {', '.join(receipt.unchecked)}.")
     return lines
 
 
-def print_forgotten(receipt: Receipt) -> None:
+def print_forgotten(receipt: Receipt, remedy: str = "forget the same writes with --branches") -> None:
     say(f"Erased {', '.join(receipt.erased) or 'nothing'}.")
     if receipt.replayed:
         say(f"Replayed these later reads without it: {', '.join(receipt.replayed)}.")
@@ -88,7 +105,7 @@ def print_forgotten(receipt: Receipt) -> None:
         say(f"These later reads will be replayed without it when next needed: {', '.join(receipt.stale)}.")
     for other in receipt.branch_receipts:
         say(f"Erased in the branch {other.session!r}: {', '.join(other.erased)}. Its digest: {other.digest}")
-    for line in _left(receipt):
+    for line in _left(receipt, remedy):
         say(line)
     say(f"Digest at {receipt.time:%Y-%m-%dT%H:%M:%S}Z: {receipt.digest or 'none, as the journal was damaged'}")
 
@@ -99,19 +116,30 @@ def delete(
     """Erase a whole session. This cannot be undone."""
     opened = open_store(store)
     if not yes and name in opened.sessions():
-        also = ", and its writes' copies in branches" if branches else ""
+        also = ", and its writes' copies in other sessions" if branches else ""
+        with suppress(StoreError):  # a damaged session can still be deleted
+            if branches:
+                _preview_copies(opened.session(name))
         confirm(f"Erase the session {name!r} and all that it holds{also}?", "Nothing was deleted.")
     receipt = opened.delete(name, branches=branches)
     if json:
         print_json({"deleted": name} | receipt.to_json())
     else:
         say(f"Deleted the session {name!r}.")
-        print_forgotten(receipt)
+        print_forgotten(receipt, "forget those ids there")
+
+
+def _preview_copies(session: SessionHistory) -> None:
+    """A branch's writes are also its origin's, which may be the session that matters."""
+    for other in session.forget(session.log(all=True), cascade=True, branches=True, dry_run=True).branch_receipts:
+        note(f"The session {other.session!r} would lose {len(other.erased):,} of its writes.")
 
 
 def expire(store: Folder = DEFAULT_STORE, json: Json = False) -> None:
     """Erase, in every session, the writes that have outlived its retention period."""
-    receipts = open_store(store).expire()
+    if not (opened := open_store(store)).path.exists():
+        raise NotFoundError(f"There is no store at {str(opened.path)!r}. Check the path.")
+    receipts = opened.expire()
     if json:
         print_json({"receipts": [receipt.to_json() for receipt in receipts]})
         return

@@ -34,8 +34,11 @@ def log(
 ) -> None:
     """List a session's writes, oldest first, and its snapshots, quarantine and refusals."""
     if name is None:
+        if at != NOW:
+            raise InputError("--at is a point in one session's history. Name the session.")
         names = open_store(store).sessions()
-        return print_json({"sessions": names}) if json else say("\n".join(names) or "The store has no sessions.")
+        rows = [each if each.splitlines() == [each] else repr(each) for each in names]  # one row for each
+        return print_json({"sessions": names}) if json else say("\n".join(rows) or "The store has no sessions.")
     session = open_store(store).session(name)
     if not json:
         return print_log(session, everything, at)

@@ -21,7 +21,7 @@ def policy(
     max_tokens: Annotated[int | None, typer.Option(help="Refuse a longer write.")] = None,
     max_delta: Annotated[float | None, typer.Option(help="Keep the reads' Δ under this share of W₀.")] = None,
     max_drift: Annotated[float | None, typer.Option(help="Refuse this rise in loss on a probe text. Try 0.01.")] = None,
-    untrusted: Annotated[Patterns, typer.Option(help="Quarantine sources like this, such as 'web:*'.")] = None,
+    untrusted: Annotated[Patterns, typer.Option(help="Quarantine sources like 'web:*'. Repeatable.")] = None,
     trusted: Annotated[Patterns, typer.Option(help="Quarantine every source that is not like this.")] = None,
     retention_days: Annotated[float | None, typer.Option(help="Erase writes at this age.")] = None,
     clear: Annotated[bool, typer.Option("--clear", help="First drop all that was set before.")] = False,
@@ -36,8 +36,8 @@ def policy(
         "max_tokens": max_tokens,
         "max_delta": max_delta,
         "max_drift": max_drift,
-        "untrusted": untrusted or None,
-        "trusted": trusted or None,
+        "untrusted": _patterns(untrusted),
+        "trusted": _patterns(trusted),
         "retention_days": retention_days,
     }
     changes = {key: value for key, value in given.items() if value is not None}
@@ -59,6 +59,11 @@ def policy(
     for key, value in session.policy.to_json().items():
         shown = ", ".join(map(repr, value)) if isinstance(value, tuple) else value
         say(f"{key.replace('_', '-')}: {shown or 'not set'}")
+
+
+def _patterns(given: Patterns) -> Patterns:
+    """They replace the session's list, so "" empties it."""
+    return [pattern for pattern in given if pattern] if given else None
 
 
 def approve(

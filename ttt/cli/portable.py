@@ -13,7 +13,7 @@ from ttt.cli.memory import Model, load_for, open_session
 from ttt.cli.output import Json, print_json, print_table, say
 from ttt.errors import ConfigError
 from ttt.memory.portable import checked_binding
-from ttt.storage import NOW, Archive, files
+from ttt.storage import NOW, Archive, BindingError, files
 from ttt.storage.archive import MAX_BYTES
 
 if TYPE_CHECKING:
@@ -91,7 +91,11 @@ def import_(
     opened, archive = open_store(store), Archive(file, max_gib * 2**30)
     binding, where = checked_binding(archive), ("cpu", models.Precision.auto, "auto")
     loaded = (None, None) if model is None else load_for(archive.history.name, binding, model, where)
-    session = opened.session(opened.import_session(archive, name, *loaded))
+    try:
+        session = opened.session(opened.import_session(archive, name, *loaded))
+    except BindingError:
+        fault = f"is from another model, {binding['model']!r}, than {model!r}"
+        raise archive.refusal(fault, "Give its own model with --model.") from None
     ids, source = session.ids(), session.binding["model"]
     if json:
         print_json({"session": session.name, "model": source, "write_ids": ids})

@@ -32,7 +32,9 @@ class Guard:
         if policy.max_tokens is not None and proposal.tokens > policy.max_tokens:
             reason = f"it has {proposal.tokens:,} tokens, and the limit is {policy.max_tokens:,}"
             self._refuse(proposal, "max_tokens", reason)
-        if self.hook is not None and (verdict := self.hook(proposal)) is not None and verdict is not True:
+        verdict: Any = None if self.hook is None else self.hook(proposal)
+        verdict = verdict.item() if hasattr(verdict, "item") else verdict  # numpy's or torch's True is not Python's
+        if verdict is not None and verdict is not True:
             self._refuse(proposal, "hook", verdict if verdict and isinstance(verdict, str) else "the hook said no")
         quarantine = policy.quarantines(proposal.source)
         if quarantine and proposal.kind == "chained" and not keep_text:
@@ -47,7 +49,7 @@ class Guard:
             index, prompts = Index({"": records}), self._drift.prompts
             found = {prompt: recall(index, recorder, prompt, ids, False) for prompt, ids in prompts.items()}
             drift = self._drift.of_each({key: {recorder.layer: own.delta} for key, own in found.items() if own})
-        if drift > limit:
+        if not drift <= limit:  # a loss that overflowed is NaN
             self._refuse_drift(proposal, drift, limit)
 
     def check_chained(self, proposal: Proposal, before: Mapping[int, Tensor], after: Mapping[int, Tensor]) -> None:
@@ -58,7 +60,7 @@ class Guard:
                 self._limit_size(proposal, policy.max_delta, after)
             if policy.max_drift is not None:
                 drift = self._drift.of(after)
-                if drift > policy.max_drift and drift > self._drift.of(before):  # one that lessens it may go in
+                if not (drift <= policy.max_drift or drift <= self._drift.of(before)):  # one that lessens it may go in
                     self._refuse_drift(proposal, drift, policy.max_drift)
 
     @cached_property

@@ -8,7 +8,6 @@ from typing import Any
 
 from ttt.errors import ConfigError, InputError
 from ttt.memory.policy import Policy
-from ttt.memory.portable import shared_keys
 from ttt.memory.receipts import Found, Receipt, erase_copies, find
 from ttt.storage import NOW, Journal, Point, Refusal, Snapshot, Tombstone, Write
 from ttt.text import normalised
@@ -128,31 +127,31 @@ class SessionHistory:
         that hold a copy; with `branches` those are erased too. A `dry_run` only says what would happen.
         """
         journal, ids = self._journal, _ids_of(write)
-        own = ids
+        own, elsewhere = ids, write.elsewhere.values() if isinstance(write, Found) else ()
+        earlier = list(dict.fromkeys(copy.id for copies in elsewhere for copy in copies))
         if branches:
-            copies = journal.copies(ids)
+            copies = journal.copies([*ids, *earlier])
             erase_copies(copies, journal.relative, cascade=cascade, dry_run=True)  # any refusal comes before any change
             left_behind = {id for held in copies.values() for id in held if journal.is_forgotten(id)}
-            own = [id for id in ids if id not in left_behind]
+            own = [id for id in own if id not in left_behind]
         with journal.lock():
             forgotten, digest = journal.forget(own, cascade=cascade, dry_run=dry_run), journal.revision()
             self._erased([] if dry_run else forgotten.erased)
-        others = (
-            erase_copies(journal.copies(ids), journal.relative, cascade=cascade, dry_run=dry_run) if branches else []
-        )
+        copies = journal.copies([*dict.fromkeys([*forgotten.erased, *ids, *earlier])])
+        others = erase_copies(copies, journal.relative, cascade=cascade, dry_run=dry_run) if branches else []
         return Receipt(
             forgotten.erased,
             forgotten.stale,
             self.name,
             digest,
-            branches={} if branches else journal.copies(forgotten.erased),
+            branches={} if branches else copies,
             branch_receipts=others,
             unchecked=write.unchecked if isinstance(write, Found) else [],
         )
 
     def export(self, file: str | os.PathLike[str]) -> None:
         """Write the whole session to one new file, for `Store.import_session`. `forget` cannot reach that file."""
-        self._journal.export(Path(file).expanduser(), shared_keys(self.binding))
+        self._journal.export(Path(file).expanduser())
 
     def _erased(self, ids: list[str]) -> None:
         """Let go of what was computed from these writes. Without a model there is nothing."""

@@ -7,14 +7,10 @@ from typing import Any
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
 from ttt.memory.policy import Policy
-from ttt.storage import Archive, Folder, StoreError
+from ttt.storage import Archive, Folder, StoreError, shared
 
 _BINDING = {"model": str, "weights": str, "tokenizer": str, "settings": dict, "prior": str, "keep_text": bool}
-
-
-def shared_keys(binding: dict[str, Any]) -> tuple[str, str]:
-    """The keys of a session's prior and its lexicon among the store's shared files."""
-    return binding["prior"], f"lexicon of {binding['prior']}"
+shared_keys = shared.keys_of
 
 
 def checked_binding(archive: Archive) -> dict[str, Any]:

@@ -1,13 +1,22 @@
 """Finding writes to erase, erasing them in a session and its branches, and the record of having done so."""
 
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from ttt.errors import InputError
-from ttt.storage import Forgotten, Journal, Refusal, Write, parse_time
+from ttt.storage import Forgotten, Journal, Refusal, StoreError, Write, parse_time
 from ttt.text import normalised
+
+# What a word processor or a web page puts where a keyboard gives ' " - or nothing.
+_AS_TYPED = str.maketrans(
+    dict.fromkeys("\u2018\u2019\u02bc", "'")
+    | dict.fromkeys("\u201c\u201d\u201e", '"')
+    | dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
+    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Found:
     writes: list[Write]
     refusals: list[Refusal]
     unchecked: list[str]  # writes that pass the other filters, but have no text to search
+    elsewhere: dict[str, list[Write]] = field(default_factory=dict)  # forgotten here, but still in these branches
 
     @property
     def ids(self) -> list[str]:
@@ -51,15 +61,23 @@ def find(journal: Journal, matching: str | None, source: str | None, before: str
         from_source = source is None or (entry.source is not None and normalised(entry.source) == normalised(source))
         return from_source and (end is None or entry.time < end)
 
+    def search(writes: list[Write]) -> list[Write]:
+        writes = list(filter(passes, writes))
+        unchecked.extend(write.id for write in writes if wanted and write.text is None)
+        return [write for write in writes if not wanted or wanted in _folded(write.text or "")]
+
+    unchecked, elsewhere = list[str](), dict[str, list[Write]]()
     with journal.lock():
-        writes, refusals = list(filter(passes, journal.log(all=True))), list(filter(passes, journal.refusals()))
-    if not wanted:
-        return Found(writes, refusals, [])
-    return Found(
-        [write for write in writes if wanted in _folded(write.text or "")],
-        [refusal for refusal in refusals if wanted in _folded(refusal.reason)],
-        [write.id for write in writes if write.text is None],
-    )
+        writes, gone = search(journal.log(all=True)), [tombstone.id for tombstone in journal.tombstones()]
+        refusals = [refusal for refusal in filter(passes, journal.refusals()) if wanted in _folded(refusal.reason)]
+    for name, ids in journal.copies(gone).items():
+        try:
+            held = set(ids)
+            if copies := search([write for write in journal.relative(name).log(all=True) if write.id in held]):
+                elsewhere[name] = copies
+        except StoreError:  # a damaged branch must not stop an erasure here
+            unchecked += ids
+    return Found(writes, refusals, list(dict.fromkeys(unchecked)), elsewhere)
 
 
 def erase_copies(
@@ -77,5 +95,5 @@ def erase_copies(
 
 
 def _folded(text: str) -> str:
-    """Case, line breaks and the spelling of accents make no difference to a search."""
-    return " ".join(normalised(text.casefold()).split())
+    """Case, line breaks, typography and the spelling of accents make no difference to a search."""
+    return " ".join(unicodedata.normalize("NFKC", text.translate(_AS_TYPED).casefold()).casefold().split())

@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
@@ -26,11 +26,12 @@ _DETAILS = {"salt": str, "source": str | None, "text": str | None, "tokens": int
 _UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError  # the last: encrypted, or nested deeply
 
 
-def write(directory: SessionDirectory, file: Path, shared_keys: Sequence[str]) -> None:
+def write(directory: SessionDirectory, file: Path) -> None:
     """The caller holds the session's lock."""
-    files.require_new(file)
-    history = directory.history
-    found = {key: path for key in shared_keys if (path := shared.find(directory.root, key))}
+    files.require_new(file, folder=False)
+    directory.root.require_outside(file)
+    shared.require_present(directory.root, history := directory.history)
+    found = {key: path for key in shared.keys_of(history.binding) if (path := shared.find(directory.root, key))}
     manifest = {
         "format": FORMAT_NAME,
         "version": FORMAT_VERSION,
@@ -68,6 +69,8 @@ class Archive:
             if not self._rows or self.history.hash != manifest["revision"]:
                 raise self.refusal("is damaged: its last entries are missing")
             self.digests: dict[str, str] = dict(manifest["shared"])  # of its shared files, by key
+            if not self.digests.keys() >= set(shared.needed_by(self.history)):
+                raise self.refusal("is damaged: it lacks its model's statistics")
             expected = {MANIFEST, *map(_shared_name, self.digests.values())}
             expected |= {f"{WRITES}/{name}" for name in self.history.file_names()}
             names = {name for name in bundle.namelist() if not name.endswith("/")}

@@ -32,7 +32,9 @@ def fork(source: SessionDirectory, name: str, point: str) -> None:
     entries += snapshots.get(CLEAN, [])
     for node in map(old.nodes.__getitem__, old.in_force(point)):
         digests = {role: digest for role, (_, digest) in node.files.items()}
-        entries.append({"op": "write", "id": node.id, "kind": node.kind, "files": digests, "time": node.time})
+        op = "write" if node.approved is None else "quarantine"
+        entries.append({"op": op, "id": node.id, "kind": node.kind, "files": digests, "time": node.time})
+        entries += [{"op": "approve", "id": node.id, "time": node.approved}] if node.approved else []
         entries += snapshots.get(node.id, [])
     new, rows = History(), list[chain.Row]()
     for entry in entries:
@@ -52,7 +54,7 @@ def copies(directory: SessionDirectory, ids: Sequence[str]) -> dict[str, list[st
     """The relatives that hold any of `ids`, and which. It takes no lock, and finds them in damaged sessions too."""
     found, nonce = {}, _nonce(directory)
     for other in directories(directory.root):
-        if other.path != directory.path and (nonce is None or _nonce(other) in (nonce, None)):
+        if ids and other.path != directory.path and (nonce is None or _nonce(other) in (nonce, None)):
             held = set(ids_on_disk(other))
             if shared := [id for id in ids if id in held]:
                 found[other.label() or other.path.name] = shared

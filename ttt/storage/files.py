@@ -64,10 +64,10 @@ def move(source: Path, target: Path) -> None:
         sync(folder)
 
 
-def require_new(target: Path) -> None:
-    """Refuse a place for an export that is taken. An empty folder is not."""
+def require_new(target: Path, *, folder: bool = True) -> None:
+    """Refuse a place for an export that is taken. For a `folder`, an empty one is not."""
     with explained(target):
-        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        if target.exists() and not (folder and target.is_dir() and not any(target.iterdir())):
             raise StoreError(f"{str(target)!r} exists, and an export overwrites nothing. Choose another path.")
 
 

@@ -28,6 +28,7 @@ class Node:
     parent: str = CLEAN  # the point that it was written at
     base: str = CLEAN  # the last chained write in force at that point, or "clean"
     files: dict[str, tuple[str, str]] = field(default_factory=dict)  # role -> (file name, digest)
+    approved: str | None = None  # when, if it was in quarantine
     forgotten: str | None = None  # when
 
     @property
@@ -75,6 +76,7 @@ class History:
                 self._add(entry, "refused")
             case "approve":
                 self._link(node := self.nodes[entry["id"]], entry)
+                node.approved = entry["time"]
                 return self._attach(node, entry.get("files", {}))
             case "replay":
                 return self._attach(self.nodes[entry["id"]], entry["files"])

@@ -157,12 +157,16 @@ class Journal(JournalReader):
         with self._open() as history:
             return branches.copies(self._directory, ids) if history.branched else {}
 
-    def export(self, file: Path, shared_keys: Sequence[str]) -> None:
-        """Write the session, and those of the shared files that exist, to one new file."""
+    def export(self, file: Path) -> None:
+        """Write the session, and its shared files, to one new file."""
         with self._open() as history:
             if not history.seq:
                 raise NotFoundError(f"Session {self.name!r} has no writes yet, so there is nothing to export.")
-            archive.write(self._directory, file, shared_keys)
+            archive.write(self._directory, file)
+
+    def require_outside(self, target: Path) -> None:
+        """Refuse a place in the store for an export or a report."""
+        self._directory.root.require_outside(target)
 
     def _add(self, op: str, kind: Kind, details: Json, tensors: dict[str, bytes]) -> str:
         history, salt = self._directory.history, secrets.token_hex(32)

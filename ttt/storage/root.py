@@ -59,6 +59,10 @@ class Root:
             raise VersionError(self.path, f"format {version}, and this release reads up to {FORMAT_VERSION}")
         return version
 
+    def require_outside(self, target: Path) -> None:
+        if Path(os.path.realpath(target)).is_relative_to(self.path):
+            raise StoreError(f"{str(target)!r} is in the store, which holds only its own files. Choose another path.")
+
     def upgrade(self) -> None:
         """Create the store, or mark it as of this format, so that an earlier release refuses it."""
         if self.version() < FORMAT_VERSION:

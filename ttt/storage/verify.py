@@ -63,6 +63,8 @@ def _check_session(directory: SessionDirectory, findings: _Findings) -> int:
     """Opening the session has checked its chain. Check the rest, and count its writes."""
     with findings.noting(directory.path / JOURNAL):
         chain.check_pages(directory.path / JOURNAL)
+    with findings.noting(directory.root.path / SHARED):
+        shared.require_present(directory.root, directory.history)
     if directory.label() is None:
         findings.add(directory.path / NAME, "the file is missing or changed. Restore it from a backup.")
     findings.strays(directory.path, lambda name: name in (NAME, JOURNAL, WRITES))
