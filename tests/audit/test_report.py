@@ -75,6 +75,13 @@ def test_every_kind_of_entry_shows_and_text_stays_text(store, model, tokenizer, 
     assert column(page, 4)[0].startswith(FACT) and CHANGED in column(page, 4)[0] and warm_lanes(page) == [False, True]
 
 
+def test_the_filter_ignores_typography_and_a_replaced_sentence_is_named(session, open_report):
+    old, _ = session.remember(f"Tobias\u2019s bees are in Lisbon. {FACT}"), session.remember(CHANGED)
+    page = open_report(session)
+    page.fill("#filter", "tobias's")
+    assert column(page, 2) == [old.id] and f"“{FACT}” is replaced by" in column(page, 4)[0]
+
+
 def test_five_thousand_writes(store, session, open_report):
     ids = fill(store, session, ["Hi.", *(f"{number} is a number." for number in range(1, 5000))])
     page = open_report(session)

@@ -6,8 +6,11 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from safetensors.torch import load
 
+import ttt
 from tests.helpers import ROOT
+from tests.memory.test_released_stores import fixture_model
 from tests.storage.helpers import contents, open_journal, remember, session_folder
 from ttt.storage import DiskFullError, Folder, VersionError, chain, root
 
@@ -48,6 +51,11 @@ def test_a_write_upgrades_and_a_release_of_format_1_then_refuses(path, monkeypat
     with pytest.raises(VersionError, match=r"format 2.*Upgrade"):
         Folder(path)
     assert contents(path) == upgraded
+
+
+def test_a_quantised_record_makes_it_a_store_of_format_2(path):
+    write = ttt.Store(path).session("mira", *fixture_model()).remember("A new fact.")
+    assert "key_bits" in load(Folder(path).journal("mira").payload(write.id)) and versions(path) == [2, 2, 1]
 
 
 def test_an_upgrade_that_stops_halfway_is_finished_by_the_next_write(path, monkeypatch):

@@ -14,6 +14,7 @@ import torch
 from ttt.audit.superseded import superseded
 from ttt.errors import InputError
 from ttt.memory.drift import base_norm
+from ttt.memory.receipts import AS_TYPED
 from ttt.memory.records import Recorder, Records
 from ttt.memory.session import Session, views_of
 from ttt.memory.views import Views
@@ -43,6 +44,7 @@ def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, An
         "model": session.binding["model"],
         "layers": session.binding["settings"]["layers"],
         "digest": revision,
+        "typed": {chr(code): typed for code, typed in AS_TYPED.items()},  # so the filter finds what `--matching` does
         "time": datetime.now(UTC).isoformat(),
         "writes": [_described(write, changes.get(write.id, {})) for write in writes],
         "superseded": [asdict(each) for each in replaced],

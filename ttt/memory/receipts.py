@@ -11,7 +11,7 @@ from ttt.storage import Forgotten, Journal, Refusal, StoreError, Write, parse_ti
 from ttt.text import normalised
 
 # What a word processor or a web page puts where a keyboard gives ' " - or nothing.
-_AS_TYPED = str.maketrans(
+AS_TYPED = str.maketrans(
     dict.fromkeys("\u2018\u2019\u02bc", "'")
     | dict.fromkeys("\u201c\u201d\u201e", '"')
     | dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
@@ -96,4 +96,4 @@ def erase_copies(
 
 def _folded(text: str) -> str:
     """Case, line breaks, typography and the spelling of accents make no difference to a search."""
-    return " ".join(unicodedata.normalize("NFKC", text.translate(_AS_TYPED).casefold()).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text.translate(AS_TYPED).casefold()).casefold().split())

@@ -11,7 +11,7 @@ const data = JSON.parse($("data").textContent);
 
 const visible = (text) =>
   text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
-const folded = (text) => text.normalize("NFC").toLowerCase().replace(/\s+/g, " ");
+const folded = (text) => [...text.normalize("NFKC")].map((c) => data.typed[c] ?? c).join("").toLowerCase().replace(/\s+/g, " ");
 const stamp = (time) => new Date(time).toISOString().slice(0, 19).replace("T", " ");
 const number = (count) => count.toLocaleString("en");
 const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
@@ -22,10 +22,13 @@ function element(tag, text, className = "") {
 }
 
 function readEntries() {
-  const notes = new Map();
+  const notes = new Map(), texts = new Map(data.writes.map(({ id, text }) => [id, text]));
   for (const { id, sentence, by, newer } of data.superseded) {
     if (!notes.has(id)) notes.set(id, []);
-    notes.get(id).push(sentence === newer ? `“${sentence}” is repeated by ${by}.` : `Replaced by ${by}: “${newer}”`);
+    notes.get(id).push(
+      sentence === newer ? `“${sentence}” is repeated by ${by}.`
+      : `${sentence === texts.get(id) ? "Replaced" : `“${sentence}” is replaced`} by ${by}: “${newer}”`,
+    );
   }
   const writes = data.writes.map((write) => ({
     ...write,
@@ -87,12 +90,13 @@ function drawTimeline() {
   const start = entries[0].at, end = entries.at(-1).at;
   const place = (entry) => LEFT + ((entry.at - start) / (end - start || 1)) * (width - 3);
   let free = 0; // where the last snapshot's label ends
-  for (const entry of state.shown) {
+  const isPlain = (entry) => entry.status === "in force"; // drawn first, so that a crowd of them hides no other mark
+  for (const entry of [...state.shown].sort((a, b) => isPlain(b) - isPlain(a))) {
     const x = place(entry), y = lanes.indexOf(entry.lane) * LANE;
     pen.fillStyle = COLOURS[entry.status];
     pen.fillRect(x, y, 3, LANE - 2);
     if (entry.status === "snapshot") {
-      const label = visible(entry.text).slice(0, 24), size = pen.measureText(label).width;
+      const label = visible(entry.text).replace(/(?<=^.{24}).+/su, "…"), size = pen.measureText(label).width;
       const left = x + 7 + size > LEFT + width ? x - 4 - size : x + 7;
       if (left > free) pen.fillText(label, left, y + LANE / 2 - 1), (free = left + size + 4);
     }
