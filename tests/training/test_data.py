@@ -37,6 +37,7 @@ def pieces(batch):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*'4.png', are left out")
 @pytest.mark.parametrize("streaming", [False, True])
 def test_every_format_gives_the_same_documents(tmp_path, streaming):
     lines = write_jsonl(tmp_path / "a.jsonl", [*TEXTS, " ", None], "body").read_bytes()
@@ -92,7 +93,7 @@ def test_a_data_set_that_datasets_loads_by_name(tmp_path, monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n"b"', r"line 2: expected an object"),
         ("a.jsonl", b'{"text": "\\ud800"}', r"line 1: `text` is not valid Unicode"),
         ("a.jsonl", b'{"text": ""}', r"a.jsonl' holds no document"),
-        ("a.jsonl", b"", r"a.jsonl' is empty"),
+        ("a.jsonl", b"", r"a.jsonl' holds no document"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{"text": "\xff"}'), r"line 2: this is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], r"Cannot read .*a.jsonl.gz"),
         ("a.parquet", b"cut short", r"a.parquet' is not a whole Parquet file"),
@@ -137,6 +138,25 @@ def test_held_out_text_is_never_trained_on(tmp_path):
     assert {"1234567", "7654321"} <= set(pieces(rows.held_out))
     assert "".join(pieces(rows.held_out)).count("9") == 10
     assert set("".join(pieces(rows.take(600)))) == set("abxy")
+
+
+def test_a_held_out_file_in_a_training_folder_is_never_trained_on(tmp_path):
+    (tmp_path / "a.txt").write_text("ab" * 50)
+    (tmp_path / "b.txt").write_text("xy" * 50)
+    held_out = [Source(str(tmp_path / "b.txt"))]
+    rows = text_rows(Source(str(tmp_path)), held_out=held_out)
+    assert set("".join(pieces(rows.held_out))) == set("xy")
+    assert set("".join(pieces(rows.take(40)))) == set("ab")
+    with pytest.raises(ttt.InputError, match="no text to train on that is not held out"):
+        text_rows(*held_out, held_out=held_out).take(1)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_blank_files_are_skipped_and_unknown_ones_are_reported(tmp_path, streaming):
+    for name, content in {"a.txt": b"", "b.jsonl": "\r\n".encode("utf-16"), "c.txt": b"text", "d.zst": b"?"}.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.warns(ttt.TTTWarning, match=r"1 file\(s\) .* such as 'd.zst', are left out"):
+        assert read(tmp_path, streaming=streaming) == ["text"]
 
 
 def test_min_length(tmp_path):

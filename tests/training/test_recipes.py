@@ -40,7 +40,24 @@ def test_numbers_and_overrides(plain):
         ("*.txt", 1),
     ]
     assert recipe.output_dir == "checkpoints/plain-seed3"
-    assert read_recipe(plain, ["output_dir=2026-01-02"]).output_dir == "2026-01-02"
+
+
+@pytest.mark.parametrize("name", ["2026-01-02", "007", "1.10", "3e-4", "12:30", "1234e56"])
+def test_text_that_looks_like_a_number_is_kept_as_typed(plain, name):
+    recipe = read_recipe(plain, [f"output_dir={name}", f"model.revision={name}"])
+    assert (recipe.output_dir, recipe.model.revision) == (name, name)
+
+
+def test_numbers_are_decimal_everywhere(plain):
+    recipe = read_recipe(plain, ["steps=0100", "seed=00", "keep=1_000", "model.config={a: [1e-6, 2], b: {c: yarn}}"])
+    assert (recipe.steps, recipe.keep, recipe.output_dir) == (100, 1000, "checkpoints/plain")
+    assert json.dumps(recipe.model.config) == '{"a": [1e-06, 2], "b": {"c": "yarn"}}'
+
+
+@pytest.mark.parametrize("source", ["b.jsonl", "[b.jsonl]", "{path: b.jsonl}"])
+def test_a_source_from_the_command_line_takes_further_keys(plain, source):
+    (found,) = read_recipe(plain, [f"data.sources={source}", "data.sources.0.column=body"]).data.sources
+    assert (found.path, found.column) == ("b.jsonl", "body")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -5,12 +5,13 @@ import glob
 import gzip
 import json
 import re
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ttt.errors import InputError
+from ttt.errors import InputError, TTTWarning
 from ttt.extras import require_extra
 from ttt.text import MAX_FILE_BYTES, read_text
 
@@ -19,6 +20,7 @@ _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz"], "json"),
     ".parquet": "parquet",
 }
+_BLANK_BYTES = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
 
 def _format(path: Path) -> str | None:
@@ -38,12 +40,20 @@ def find_files(pattern: str) -> list[Path]:
         raise InputError(f"There is no file {pattern!r}. Check the path; a data set on the hub goes under `hub`.")
     if not (files := sorted(file for file in found if file.is_file() and _format(file))):
         raise InputError(f"{pattern!r} holds no data file. The formats are {wanted}.")
+    if others := sorted(file for file in found if file.is_file() and not _format(file)):
+        warnings.warn(
+            f"{len(others)} file(s) of {pattern!r}, such as {others[0].name!r}, are left out. Use one of {wanted}.",
+            TTTWarning,
+            stacklevel=1,
+        )
     return files
 
 
 def read_documents(path: Path, column: str, document: str) -> Iterator[str]:
     """The file's documents. In a text file, `document` says whether that is the file, a paragraph or a line."""
     try:
+        if _is_blank(path):
+            return
         if _format(path) == "parquet":
             yield from _parquet(path, column)
         elif _format(path) == "json":
@@ -77,6 +87,12 @@ def _require_column(columns: list[str], column: str, where: str) -> None:
     if column not in columns:
         found = ", ".join(f"`{name}`" for name in columns) or "none"
         raise InputError(f"{where}: there is no column `{column}`; it has {found}. Set the source's `column`.")
+
+
+def _is_blank(path: Path) -> bool:
+    """One empty file among many is no reason to stop a run. A Parquet or gzip file is never blank when whole."""
+    is_plain = path.suffix.lower() not in (".parquet", ".gz")
+    return is_plain and path.stat().st_size < 4096 and not path.read_bytes().strip(_BLANK_BYTES)
 
 
 def _lines(path: Path) -> Iterable[str]:

@@ -68,23 +68,22 @@ class _Pieces:
         self.used, self.tokens = self.used + 1, self.tokens + len(piece) - 1
         return piece
 
-    def first(self, wanted: int, *, withhold: bool) -> list[list[int]]:
-        """The source's first `wanted` tokens, as documents. With `withhold`, training never sees them."""
+    def hold_out(self, wanted: int, *, is_trained_on: bool) -> list[list[int]]:
+        """The first `wanted` tokens, as documents. If the source `is_trained_on`, the rest of the last stays free."""
         found, total = [], 0
         for block, _ in self._blocks(None, (0, 0)):
             found += block
             total += sum(len(ids) - 1 for _, ids in block)
-            if total >= wanted * (_MOST_HELD_OUT if withhold else 1):
+            if total >= wanted * (_MOST_HELD_OUT if is_trained_on else 1):
                 break
         if not found:
             raise self._no_documents()
-        left, documents = min(wanted, max(total // _MOST_HELD_OUT, 1)) if withhold else wanted, []
+        left, documents = min(wanted, max(total // _MOST_HELD_OUT, 1)) if is_trained_on else wanted, []
         for digest, ids in found:
             if left > 0 and digest not in self.withheld:
                 documents.append(ids[: left + 1])
                 left -= len(documents[-1]) - 1
-                if withhold:
-                    self.withheld[digest] = len(documents[-1])
+                self.withheld[digest] = len(documents[-1] if is_trained_on else ids)
         return documents
 
     def _pieces(self) -> Iterator[list[int]]:
@@ -142,7 +141,7 @@ class _Pieces:
                 f"{self.source.name!r} has no document of {self.min_length} tokens or more to spare. "
                 "Lower `data.min_length`, or name other data."
             )
-        return InputError(f"{self.source.name!r} has no text to train on. Name other data.")
+        return InputError(f"{self.source.name!r} has no text to train on that is not held out. Name other data.")
 
 
 class TextRows:
@@ -179,12 +178,13 @@ class TextRows:
         packer, rows = _Packer(data.length, self._packer.start), []
         per_weight = data.held_out_rows * data.length / sum(pieces.source.weight for pieces in sources)
         for pieces in sources:
-            for ids in pieces.first(max(round(per_weight * pieces.source.weight), 1), withhold=not data.held_out):
+            wanted = max(round(per_weight * pieces.source.weight), 1)
+            for ids in pieces.hold_out(wanted, is_trained_on=not data.held_out):
                 rows += [row for piece in packer.cut(ids) if (row := packer.add(piece)) is not None]
         if packer.open:
             rows.append(pack(packer.open, data.length))
-        if not data.held_out:  # a document may be in two sources
-            withheld = {digest: count for pieces in sources for digest, count in pieces.withheld.items()}
-            for pieces in sources:
-                pieces.withheld = withheld
+        # A document may be in two sources, as when the held-out file lies in a folder that is trained on.
+        withheld = {digest: count for pieces in sources for digest, count in pieces.withheld.items()}
+        for pieces in self._sources:
+            pieces.withheld = withheld
         return Batch.of(rows[: data.held_out_rows])

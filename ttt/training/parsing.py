@@ -4,7 +4,6 @@ import difflib
 import glob
 import math
 import os
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
@@ -18,11 +17,15 @@ from ttt.errors import ConfigError
 from ttt.text import read_text
 from ttt.training.recipe import Recipe, Source, require
 
+_SOURCE_LISTS = ("sources", "held_out")
 _WANTED = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", dict: "a mapping"}
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `5e-6` as a number, which YAML 1.1 does not, and refuses a key that is given twice."""
+    """Refuses a key that is given twice, and leaves numbers and dates as text, for each setting to read by its type.
+
+    YAML 1.1 would take `5e-6` for text, `010` for 8, and a folder named `1.10` for 1.1.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -34,10 +37,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # a folder named after a date
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -46,8 +47,8 @@ def read_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     for override in overrides:
         _override(settings, override)
     if settings.get("output_dir") is None:
-        seed = f"-seed{settings['seed']}" if settings.get("seed") else ""
-        settings["output_dir"] = f"checkpoints/{Path(path).stem}{seed}"
+        seed = _build(int, settings.get("seed", 0), "seed")
+        settings["output_dir"] = f"checkpoints/{Path(path).stem}" + (f"-seed{seed}" if seed else "")
     return _build(Recipe, settings, "")
 
 
@@ -91,7 +92,7 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
     if isinstance(model := settings.get("model"), dict):
         model.update({key: _beside(folder, model[key]) for key in {"base", "architecture", "tokenizer"} & set(model)})
     if isinstance(data := settings.get("data"), dict):
-        for key in ("sources", "held_out"):
+        for key in _SOURCE_LISTS:
             if data.get(key):
                 data[key] = [{"path": item} if isinstance(item, str) else item for item in _listed(data[key])]
                 for source in data[key]:
@@ -130,6 +131,8 @@ def _override(settings: dict[str, Any], override: str) -> None:
         if depth == len(parts) - 1:
             node[place] = _merged(current, value)
         else:
+            if part in _SOURCE_LISTS and current is not None:  # one source may be given without a list
+                current = node[place] = _listed(current)
             if not isinstance(current, dict | list):
                 node[place] = {"path": current} if isinstance(node, list) else {}
             node = node[place]
@@ -151,16 +154,26 @@ def _build(kind: Any, value: Any, key: str) -> Any:
         require(value in get_args(kind), f"`{key}` must be one of {', '.join(get_args(kind))}; got {value!r}.")
         return value
     kind = get_origin(kind) or kind
-    if kind in (int, float) and isinstance(value, str):  # a number in quotes
-        with suppress(ValueError):
-            value = float(value)
-    if type(value) in (int, float) and math.isfinite(value) and (kind in (float, str) or value == int(value)):
-        value = kind(value) if kind in (int, float, str) else value
+    value = value if kind is str else _with_numbers(value)
+    if (kind is float and type(value) is int) or (kind is int and type(value) is float and value.is_integer()):
+        value = kind(value)
     if kind is dict and value is None:
         return {}
-    fits = type(value) is kind and (kind is not float or math.isfinite(value))
-    require(fits, f"`{key}` must be {_WANTED[kind]}; got {value!r}.")
+    require(type(value) is kind, f"`{key}` must be {_WANTED[kind]}; got {value!r}.")
     return str(Path(value).expanduser()) if kind is str and value.startswith("~/") else value
+
+
+def _with_numbers(value: Any) -> Any:
+    """`value` with each text that spells a finite number read as one."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(inner) for inner in value]
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := kind(value)):
+                return number
+    return value
 
 
 def _section(kind: Any, given: Any, key: str) -> Any:
