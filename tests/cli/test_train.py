@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
+from tests.helpers import ROOT
 from tests.training.conftest import private_datasets  # noqa: F401
 from tests.training.helpers import documents, write_recipe
 
@@ -13,12 +15,25 @@ def recipe(checkpoint, tmp_path, monkeypatch):
     return write_recipe(tmp_path, checkpoint)
 
 
-def test_a_frozen_base_is_trained_and_then_opened_by_the_other_commands(cli, recipe, tmp_path):
-    done = cli("train", recipe, "mode=fast_weights", "learning_rate=3e-2", "--json")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [
+            "mode=scratch",
+            f"model={{base: null, architecture: {ROOT}/models/tiny.json, tokenizer: bytes}}",
+            "fast_weights.layers=0",
+        ],
+        ["mode=continued"],
+        ["mode=fast_weights", "lora.rank=2"],
+    ],
+    ids=lambda settings: settings[0],
+)
+def test_each_mode_is_opened_by_the_other_commands(cli, recipe, tmp_path, settings):
+    done = cli("train", recipe, *settings, "learning_rate=3e-2", "--json")
     trained = done.json()["checkpoint"]
     assert trained == "checkpoints/recipe/final"
     assert all(word in done.err for word in ("tokens/s", "‖Δ‖/‖W‖ 0:", "with the write on", "follow a complete chunk"))
-    assert trained in cli("train", recipe, "mode=fast_weights", "learning_rate=3e-2", "--resume").out
+    assert trained in cli("train", recipe, *settings, "learning_rate=3e-2", "--resume").out
 
     text = " ".join(documents(5))
     (tmp_path / "a.txt").write_text(text)
@@ -30,6 +45,10 @@ def test_a_frozen_base_is_trained_and_then_opened_by_the_other_commands(cli, rec
 
     assert cli("read", "mira", text, "--model", trained, "--store", "store").code == 0
     assert len(cli("ask", "mira", "What?", "--store", "store", "--json").json()["write_ids"]) == 1
+
+    job = "--tasks", "niah_single_1", "--lengths", 768, "--samples", 1, "--arms", "learned,learned-off"
+    rows = cli("eval", "ruler", "--model", trained, *job, "--out", "job", "--json").json()["rows"]
+    assert {(row["arm"], row["samples"]) for row in rows} == {("learned", 1), ("learned-off", 1)}
 
 
 def test_a_dry_run(cli, recipe, tmp_path):
@@ -47,6 +66,12 @@ def test_errors_are_one_line(cli, recipe):
     assert cli("train", recipe, "--ranks", 2).fails_with("--ranks is for --dry-run")
     assert cli("train", recipe, "data.sources.0.column=body").fails_with("text.jsonl', line 1: there is no column")
     assert cli("train", recipe, "fast_weights.clip=0", "--dry-run").fails_with("`clip` must be")
+
+
+@pytest.mark.parametrize("message", ["CUDA out of memory.", "DefaultCPUAllocator: can't allocate memory"])
+def test_running_out_of_memory_names_the_settings_that_help(cli, recipe, monkeypatch, message):
+    monkeypatch.setattr("ttt.training.objective.Objective.__call__", Mock(side_effect=RuntimeError(message)))
+    assert cli("train", recipe).fails_with("Lower `micro_batch_size`")
 
 
 def test_a_bad_recipe_is_refused_without_torch(recipe):

@@ -92,8 +92,8 @@ def test_context_parallel_training_matches_one_process(recipe, alone, tmp_path, 
 
 
 @pytest.mark.parametrize("settings", [(), (*FROZEN, "lora.dropout=0.3", "precision=bf16", "fast_weights.init=fit")])
-def test_killed_and_resumed_equals_unbroken(recipe, tmp_path, settings):
-    settings = *settings, "steps=6", "fast_weights.fit_tokens=100", "resume=true"
+def test_killed_and_resumed_equals_unbroken(recipe, stock_base, tmp_path, settings):
+    settings = *settings, f"model.base={stock_base}", "steps=6", "fast_weights.fit_tokens=100", "resume=true"
     assert launch(workers.train, recipe(*settings, name="unbroken"), ranks=1) == [0]
     assert launch(workers.train, recipe(*settings), 4, ranks=1) == [-signal.SIGKILL]
     assert (tmp_path / "run/.partial").exists()
@@ -103,6 +103,7 @@ def test_killed_and_resumed_equals_unbroken(recipe, tmp_path, settings):
     first = records(tmp_path / "run")[0]
     assert launch(workers.train, recipe(*settings), ranks=1) == [0]
     assert_identical(weights(tmp_path / "run/final"), weights(tmp_path / "unbroken/final"))
+    assert records(tmp_path / "run", "held_out")[0]["step"] == (0 if "fast_weights.init=fit" in settings else 6)
     assert records(tmp_path / "run")[0] == first  # with its speed: it was not run again
     assert [r["loss"] for r in records(tmp_path / "run")] == [r["loss"] for r in records(tmp_path / "unbroken")]
     assert sorted(os.listdir(tmp_path / "run")) == ["final", "log.jsonl", "run.json", "step-000004"]  # noqa: PTH208

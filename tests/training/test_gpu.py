@@ -29,7 +29,8 @@ def assert_near_the_cpu(recipe, tmp_path, settings):
 
 
 @pytest.mark.parametrize("settings", [(), FITTED])
-def test_bf16_with_checkpointing(recipe, tmp_path, settings):
+def test_bf16_with_checkpointing(recipe, stock_base, tmp_path, settings):
+    settings = *settings, f"model.base={stock_base}"
     train(recipe(*settings, *FAST, "attention=sdpa"))
     assert_near_the_cpu(recipe, tmp_path, settings)
 

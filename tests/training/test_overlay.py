@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import ttt
 from tests.helpers import assert_identical, assert_match, call, stock, tokens
@@ -53,6 +56,7 @@ def test_it_loads_with_its_exact_values_and_with_overrides(overlay):
         (lambda f: edit(f, {CONV: None}), f"lacks {CONV}"),
         (lambda f: edit(f, {CONV: torch.zeros(32, 1, 3)}), f"shape of {CONV}"),
         (lambda f: edit(f, {"model.layers.1.self_attn.v_proj.lora_A.weight": None}), "lacks .*v_proj.lora_A"),
+        (lambda f: edit(f, {"model.layers.1.self_attn.v_proj.lora_A.weight": torch.zeros(3, 32)}), "shape of .*lora_A"),
         (lambda f: (f / "fast_weights.safetensors").write_bytes(b"cut"), "files are whole"),
         (lambda f: (f / "fast_weights.safetensors").unlink(), "fast_weights.safetensors"),
     ],
@@ -68,12 +72,39 @@ def test_a_base_that_moved_or_changed(overlay, tmp_path):
         ttt.load(overlay, ttt_base=tmp_path / "gone")
     with pytest.raises(ttt.LoadError, match="trained over other weights"):
         ttt.load(overlay, ttt_base=save(stock(seed=1), tmp_path / "other"))
+    tuned = stock()
+    tuned.model.layers[1].mlp.up_proj.weight.data *= 1.02
+    with pytest.raises(ttt.LoadError, match=r"layers\.1\.mlp\.up_proj\.weight differs"):
+        ttt.load(overlay, ttt_base=save(tuned, tmp_path / "tuned"))
     moved = ttt.load(overlay, ttt_base=save(stock(), tmp_path / "moved"))
     assert_identical(call(moved, IDS)[0], call(ttt.load(overlay), IDS)[0])
 
 
-def test_training_can_go_on_from_it(overlay, recipe):
-    result = train(recipe(f"model.base={overlay}", "mode=fast_weights", "learning_rate=0", "steps=1"))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rounding_does_not_make_a_base_another(overlay, recipe, dtype):
+    """The base is stored in fp32, and the second run rounds it to bf16 both before and after its LoRA is merged."""
+    second = train(recipe(f"model.base={overlay}", "mode=fast_weights", "precision=bf16", "steps=0"))["checkpoint"]
+    for checkpoint in (overlay, second):
+        assert_identical(
+            ttt.load(checkpoint, dtype=dtype).get_parameter(CONV), weights(Path(checkpoint))[CONV].to(dtype)
+        )
+
+
+def test_in_a_new_process(overlay, tmp_path):
+    edit(shutil.copytree(overlay, tmp_path / "broken"), {CONV: None})
+    program = "import ttt, safetensors.torch as s\ns.save_model(ttt.load('overlay'), 'seen')\nttt.load('broken')"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert f"LoadError: The checkpoint 'broken' lacks {CONV}" in done.stderr
+    seen, saved = load_file(tmp_path / "seen"), {k: t for k, t in weights(overlay).items() if ".ttt_" in k}
+    assert len(saved) == 4
+    assert_identical({name: seen[name] for name in saved}, saved)
+
+
+@pytest.mark.parametrize("mode", ["fast_weights", "continued"])
+def test_training_can_go_on_from_it_and_the_fit_does_not_replace_it(overlay, recipe, mode):
+    settings = f"model.base={overlay}", f"mode={mode}", "learning_rate=0", "steps=1"
+    result = train(recipe(*settings, "fast_weights={init: fit, fit_tokens: 100}"))
+    assert result["fit"] is None
     assert_identical(call(ttt.load(result["checkpoint"]), IDS)[0], call(ttt.load(overlay), IDS)[0])
 
 

@@ -144,6 +144,21 @@ def test_a_folder_that_holds_anything_else_is_never_changed(recipe, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_a_run_that_ended_before_its_first_record_leaves_the_folder_free(recipe, tmp_path):
+    with pytest.raises(TrainingError):
+        train(recipe("fast_weights.lr=1e38"))
+    assert train(recipe("steps=1"))["steps"] == 1
+    assert json.loads((tmp_path / "run/run.json").read_text())["recipe"]["fast_weights"]["lr"] is None
+
+
+def test_a_base_in_a_pickle_is_never_opened(recipe, tmp_path):
+    base = save(stock(), tmp_path / "base")
+    (base / "model.safetensors").unlink()
+    torch.save(stock().state_dict(), base / "pytorch_model.bin")
+    with pytest.raises(ttt.LoadError, match="safetensors"):
+        train(recipe(f"model.base={base}"))
+
+
 def test_a_folder_in_use_is_refused(recipe, tmp_path):
     (tmp_path / "run").mkdir()
     descriptor = os.open(tmp_path / "run", os.O_RDONLY)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -43,7 +44,7 @@ def train(
         try:
             result = training.dry_run(recipe, ranks) if dry_run else training.train(recipe)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "out of memory" not in str(error):
+            if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
                 raise
             raise ConfigError(
                 "Out of memory. Lower `micro_batch_size` or `data.length`, set `gradient_checkpointing=true`, "

@@ -3,8 +3,8 @@
 Its config.json names the base as `ttt_base`. The tensors are `ttt_conv`, `ttt_proj` and any LoRA factors.
 """
 
-import hashlib
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,24 +19,40 @@ from ttt.modeling.patching import materialised
 
 FILE = "fast_weights.safetensors"
 FORMAT = "1"
-_SAMPLE = 64  # values of each tensor that identify a base
+_SAMPLE = 16  # values of each tensor that identify a base
+_ROUNDING = 2**-7  # relative: twice the most that bf16 moves a value
+
+Samples = Mapping[str, list[float]]
 
 
-def base_marks(lm: Any) -> dict[str, str]:
-    """A short digest of each base tensor's first values, the same for any load dtype. Quantised ones have none."""
-    marks = {}
+def base_samples(lm: Any) -> Samples:
+    """The first values of each base tensor. Quantised ones are left out."""
+    samples = {}
     for prefix, module in lm.named_modules():
         with materialised(module):
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 is_plain = type(parameter) is torch.nn.Parameter and parameter.is_floating_point()
                 if is_plain and parameter.element_size() > 1 and ".ttt_" not in name:
-                    values = parameter.detach().flatten()[:_SAMPLE].bfloat16().half().cpu()
-                    marks[name] = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:8]
-    return marks
+                    samples[name] = [float(f"{value:.5g}") for value in parameter.flatten()[:_SAMPLE].tolist()]
+    return samples
 
 
-def save_overlay(folder: Path, tensors: dict[str, Tensor], marks: Mapping[str, str], lora_scale: float) -> None:
-    save_file(tensors, folder / FILE, {"ttt_format": FORMAT, "base": json.dumps(marks), "lora_scale": str(lora_scale)})
+def changed_tensors(samples: Samples, metadata: Mapping[str, str]) -> list[str]:
+    """Where a base differs from the one that an overlay was trained over.
+
+    Rounding is no difference: it varies with the load dtype and, once a LoRA is merged, with the device.
+    """
+    return [
+        name
+        for name, then in json.loads(metadata.get("base_samples", "{}")).items()
+        if (now := samples.get(name)) is not None
+        and (len(now) != len(then) or math.dist(now, then) > _ROUNDING * math.hypot(*then) + 1e-6)
+    ]
+
+
+def save_overlay(folder: Path, tensors: dict[str, Tensor], samples: Samples, lora_scale: float) -> None:
+    metadata = {"ttt_format": FORMAT, "base_samples": json.dumps(samples), "lora_scale": str(lora_scale)}
+    save_file(tensors, folder / FILE, metadata)
 
 
 def read_overlay(path: str) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -50,8 +66,7 @@ def read_overlay(path: str) -> tuple[dict[str, Tensor], dict[str, str]]:
 @torch.no_grad()
 def apply_overlay(lm: Any, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], name: str) -> dict[str, Any]:
     """Fill a freshly patched base's fast weights, and merge LoRA into it. Report as `from_pretrained` does."""
-    expected = json.loads(metadata["base"])
-    if changed := [key for key, mark in base_marks(lm).items() if expected.get(key, mark) != mark]:
+    if changed := changed_tensors(base_samples(lm), metadata):
         raise LoadError(
             f"{name!r} was trained over other weights than those of {lm.config.name_or_path!r}: {changed[0]} "
             "differs. Name the right base as `ttt_base`, in its config.json or to `ttt.load`."
@@ -75,6 +90,9 @@ def apply_overlay(lm: Any, tensors: Mapping[str, Tensor], metadata: Mapping[str,
                 "Make a whole checkpoint with `ttt convert`, and load that."
             )
         up, down = (tensors[key].to(weight.device, torch.float32) for key in factors)
+        if (up.shape[0], down.shape[1], up.shape[1]) != (*weight.shape, down.shape[0]):
+            mismatched += [(key,) for key in factors]
+            continue
         weight.copy_(torch.addmm(weight.float(), up, down, alpha=float(metadata["lora_scale"])))
     unexpected = [key for key in tensors if ".ttt_" in key and key not in own]
     return {"missing_keys": missing, "mismatched_keys": mismatched, "unexpected_keys": unexpected}

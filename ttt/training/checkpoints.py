@@ -65,7 +65,7 @@ class Checkpoints:
             base = Path(folder.recipe.model.base or "")
             self.config.ttt_base = str(base.resolve()) if base.is_dir() else folder.recipe.model.base
             self.config.ttt_base_revision = None if base.is_dir() else base_revision
-            self.marks = overlay.base_marks(lm)
+            self.samples = overlay.base_samples(lm)
 
     def stop(self, cause: str, remedy: str = _LOWER) -> TrainingError:
         latest = self.folder.latest()
@@ -98,7 +98,7 @@ class Checkpoints:
     def restore_overlay(self, checkpoint: Path) -> None:
         with _readable(checkpoint):
             saved, metadata = overlay.read_overlay(str(checkpoint / overlay.FILE))
-            is_same = json.loads(metadata["base"]) == self.marks
+            is_same = not overlay.changed_tensors(self.samples, metadata)
             require(is_same, f"The base has changed since {str(checkpoint)!r} was saved. Restore it to resume.")
             for name, parameter in self._weights().items():
                 parameter.copy_(saved[name])
@@ -117,7 +117,7 @@ class Checkpoints:
     def _save_model(self, folder: Path, weights: dict[str, Any]) -> None:
         if self.is_overlay:
             lora = self.folder.recipe.lora
-            overlay.save_overlay(folder, weights, self.marks, lora.alpha / lora.rank if lora else 0.0)
+            overlay.save_overlay(folder, weights, self.samples, lora.alpha / lora.rank if lora else 0.0)
         else:
             save_file(weights, folder / "model.safetensors", {"format": "pt"})
         self.config.save_pretrained(folder)

@@ -15,7 +15,7 @@ from ttt.storage import files
 from ttt.storage.locks import lock_for
 from ttt.training.recipe import Recipe
 
-RUN, FINAL, PARTIAL = "run.json", "final", ".partial"
+RUN, LOG, FINAL, PARTIAL = "run.json", "log.jsonl", "final", ".partial"
 
 # These may differ when a run is resumed. A sharded optimiser also ties a run to its engine and ranks.
 _FREE = {
@@ -93,7 +93,7 @@ class RunFolder:
             names = [entry for entry in files.names_in(self.path) if not entry.startswith(PARTIAL)]
         except OSError as error:
             raise ConfigError(f"Cannot use {name}: {error.strerror}. Choose another `output_dir`.") from None
-        if not names:
+        if not names or self._is_false_start(names):
             return {}
         if RUN not in names:
             raise ConfigError(f"{name} holds other files, such as {names[0]!r}. Choose an empty `output_dir`.")
@@ -109,6 +109,10 @@ class RunFolder:
                     "Resume with its settings, or choose another `output_dir`."
                 )
         return run
+
+    def _is_false_start(self, names: list[str]) -> bool:
+        """Whether all that is here is a run that ended before its first record, say for lack of memory."""
+        return set(names) - {"wandb"} == {RUN, LOG} and not (self.path / LOG).stat().st_size
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

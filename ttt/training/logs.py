@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ttt.errors import ConfigError
-from ttt.training.folder import RunFolder, write_whole
+from ttt.training.folder import LOG, RunFolder, write_whole
 
 logger = logging.getLogger(__name__)
 
 
 class Logs:
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.path = folder, folder.path / "log.jsonl"
+        self.folder, self.path = folder, folder.path / LOG
         self.wandb: Any = None
 
     @contextmanager
@@ -59,7 +59,7 @@ class Logs:
         except wandb.Error as error:
             raise ConfigError(
                 f"wandb did not start: {str(error).rstrip('.')}. Run `wandb login` or set WANDB_MODE=offline, "
-                "and then --resume."
+                "and start again with --resume."
             ) from error
         self.wandb.define_metric("*", step_metric="step")
 

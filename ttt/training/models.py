@@ -52,12 +52,17 @@ def _changed(keys: dict[str, Any], changes: dict[str, Any]) -> Any:
         raise ConfigError(f"The model's config is not valid: {detail}. Correct `model.config`.") from error
 
 
+def trained_settings(model_config: Any) -> TTTConfig | None:
+    """The settings of the learned fast weights that a base comes with, if it has any."""
+    stored = stored_settings(model_config)
+    return stored if stored and stored.rule == "learned" else None
+
+
 def fast_weight_config(recipe: Recipe, model_config: Any) -> TTTConfig | None:
     """The recipe's settings, over those of a base that has trained fast weights."""
     if recipe.fast_weights is None:
         return None
-    trained = stored_settings(model_config)
-    trained = trained if trained and trained.rule == "learned" else None
+    trained = trained_settings(model_config)
     given = {k: v for k, v in asdict(recipe.fast_weights).items() if k in asdict(TTTConfig()) and v is not None}
     config = replace(trained or TTTConfig(), **given).for_depth(model_config.num_hidden_layers)
     if trained and recipe.model.base:

@@ -44,7 +44,7 @@ class Monitor(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         wanted, found = self.checkpoints.setup.engine, engine_in_force(self.trainer.model_wrapped)
         require(found == wanted, f"{wanted} was asked for, but accelerate started {found}. Choose another `engine`.")
-        if self.resumed is None and self.recipe.fast_weights and self.recipe.fast_weights.init == "fit":
+        if self.resumed is None and self.progress.fit is not None:
             self.score()
             self.save()
         if self.resumed is not None and self.progress.step:

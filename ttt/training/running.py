@@ -40,6 +40,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
     model_config = models.base_config(recipe.model) if recipe.model.base else models.architecture_config(recipe.model)
     config = planning.check_model(recipe, model_config)
+    has_fast_weights = models.trained_settings(model_config) is not None
     tokenizer = models.tokenizer_for(recipe.model)
     if recipe.mode == "scratch":
         model_config.update({"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id})
@@ -59,7 +60,10 @@ def train(recipe: Recipe) -> dict[str, Any]:
     set_seed(recipe.seed)
     lm, checkpoints = _model(folder, setup, model_config, config, tokenizer, resumed)
     if recipe.fast_weights and recipe.fast_weights.init == "fit" and resumed is None:
-        progress.fit = _fit(lm.to(arguments.device), recipe, rows, recipe.fast_weights.fit_tokens)
+        if has_fast_weights:
+            logger.info("The base has trained fast weights. They are kept, and the fit is skipped.")
+        else:
+            progress.fit = _fit(lm.to(arguments.device), recipe, rows, recipe.fast_weights.fit_tokens)
     _announce(recipe, setup, lm, data)
 
     arguments.distributed_state.wait_for_everyone()  # all have looked at the folder before it changes
