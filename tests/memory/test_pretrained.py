@@ -75,6 +75,26 @@ def test_only_a_restated_fact_supersedes(sessions, older, newer, question, newer
     assert used == [ids[newer_wins]]
 
 
+def test_a_hyphenated_name_is_one_term(sessions):
+    session = sessions[1]
+    ids = [session.remember(f"The pin for {door} is {n}204.").id for n, door in enumerate(["north-gate", "gate-north"])]
+    used = session.complete("The pin for north-gate is", 1).write_ids
+    session.revert("clean")
+    assert used == ids[:1]
+
+
+def test_an_answer_can_follow_several_records(sessions):
+    session, pieces = sessions[1], []
+    texts = "Ottoline Vasquez keeps bees.", "Ravi Novak plays chess.", "Ottoline Vasquez speaks Basque."
+    ids = [session.remember(text).id for text in texts]
+    one = session.ask("Who is Ottoline Vasquez?")
+    several = session.ask("Who is Ottoline Vasquez?", records=4, on_text=pieces.append)
+    unrelated = session.ask("Why is the sky blue?", 2, records=4)
+    session.revert("clean")
+    assert len(one.write_ids) == 1 and set(several.write_ids) == {ids[0], ids[2]} and unrelated.write_ids == []
+    assert "bees" in several.text and "Basque" in several.text and "".join(pieces).strip() == several.text
+
+
 def test_the_readmes_example(tmp_path, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "examples").mkdir()

@@ -9,6 +9,7 @@ import torch
 import ttt
 from tests.helpers import assert_identical, byte_tokenizer, call, learned, ridge, stock
 from ttt.memory.history import MAX_WRITE_CHARACTERS
+from ttt.writers import RidgeWriter
 
 FACT, PROMPT = "The vault code of Mira is zq4821xj.", "The vault code of Mira is"
 OTHER, OTHER_PROMPT = "Tobias keeps bees in Lisbon.", "Tobias keeps bees in"
@@ -334,3 +335,19 @@ def test_history_is_cut_to_fit_and_unknown_options_are_named(open_session):
     assert session.ask("Why?", 3, history=history) == session.ask("Why?", 3)
     with pytest.raises(ttt.ConfigError, match="max_tokens"):
         session.ask("Why?", max_tokens=3)
+
+
+def test_a_read_is_replayed_by_the_algorithm_that_made_it(store, tokenizer, monkeypatch):
+    """Algorithm 1, which stores of format 1 hold, wrote to every adapted layer."""
+    model = ridge(model=stock(num_hidden_layers=6), layers=[0, 2, 3, 4], chunk=16)
+    texts = "A secret that is longer than a chunk.", "Another text that is longer than a chunk."
+    old, never, new = (store.session(name, model, tokenizer) for name in ("old", "never", "new"))
+    with monkeypatch.context() as patch:
+        patch.setattr("ttt.memory.chained.algorithm_of", lambda config: 1)
+        patch.setattr("ttt.memory.chained.RidgeWriter", lambda lm, prior, _: RidgeWriter(lm, prior, thorough=True))
+        secret, _, _ = old.read(texts[0]), old.read(texts[1]), never.read(texts[1])
+    assert new.read(texts[1]).meta["algorithm"] == 2
+    old.forget(secret.id, replay=True)
+    assert_identical(old.deltas(), never.deltas())
+    assert (sorted(old.deltas()), sorted(new.deltas())) == ([0, 2, 3, 4], [2, 3, 4])
+    assert old.log()[0].meta["algorithm"] == 1 and ttt.verify_replay(old).writes[0].status == "identical"

@@ -48,3 +48,15 @@ def test_a_failed_factorisation_is_refused():
     change, _ = ridge.solve(torch.ones(2, 3), torch.ones(2, 2), -torch.eye(3))
     with pytest.raises(NonFiniteWriteError):
         require_finite(0, change)
+
+
+@pytest.mark.parametrize(
+    ("layers", "depth", "sources"),
+    [
+        ([0, 6, 12, 18, 24], 30, {12: 18, 18: 18, 24: 24}),
+        ([0, 6, 12, 18, 24, 30], 36, {12: 18, 18: 18, 24: 24, 30: 30}),
+        ([0, 6, 12], 16, {0: 0, 6: 6, 12: 12}),
+    ],
+)
+def test_low_layers_are_spared_only_where_enough_remain(layers, depth, sources):
+    assert ridge.gradient_sources({layer: layer / depth for layer in layers}) == sources

@@ -1,0 +1,34 @@
+import gc
+import weakref
+
+import pytest
+
+import ttt
+from tests.helpers import assert_identical
+
+PROMPT = "The code of Mira is"
+
+
+def tensors_of(session):
+    view = session.views.at()
+    return [weakref.ref(view.index), *map(weakref.ref, view.deltas.values())]
+
+
+@pytest.mark.parametrize(("max_memory", "stays"), [(0, False), (2**30, True)])
+def test_an_idle_session_lets_go_of_its_tensors_and_answers_the_same(tmp_path, model, tokenizer, max_memory, stays):
+    store = ttt.Store(tmp_path, max_memory=max_memory)
+    idle, busy = (store.session(name, model, tokenizer) for name in ("idle", "busy"))
+    for session in (busy, idle):
+        session.read(f"A text for {session.name} that is longer than a chunk.")
+        session.remember(f"{PROMPT} {session.name}.")
+    before, held = idle.deltas(PROMPT), tensors_of(idle)
+    busy.complete(PROMPT)
+    gc.collect()
+    assert {reference() is not None for reference in held} == {stays}
+    assert_identical(idle.deltas(PROMPT), before)
+
+
+@pytest.mark.parametrize("value", [-1, "8GB", None])
+def test_a_bad_bound(tmp_path, value):
+    with pytest.raises(ttt.ConfigError, match="max_memory"):
+        ttt.Store(tmp_path, max_memory=value)
