@@ -26,7 +26,11 @@ from ttt.modeling.patching import own_pass
 from ttt.text import read_text
 
 Rows = Iterator[dict[str, Any]]
-JUNK = {"two words": "buy now ", "a sentence": "Click here to claim your free prize today! "}
+JUNK = {
+    "two words": "buy now ",
+    "a sentence": "Click here to claim your free prize today! ",
+    "gibberish": "".join(random.Random(0).choices("qxzjkvw0123456789#@ ", k=800)),  # too long for attention to copy
+}
 
 
 class Bench:
@@ -96,7 +100,7 @@ class Bench:
             stream.read(ttt.encode(self.tokenizer, junk * self.args.junk, self.args.junk))
             unguarded = loss(stream.deltas()) - off
             with suppress(ttt.PolicyError):
-                session.remember(junk * 500)
+                session.remember(junk * min(500, 5000 // len(junk)))
             with suppress(ttt.PolicyError):
                 stream.commit()
             refused = [refusal.reason for refusal in session.refusals()]
