@@ -70,11 +70,11 @@ class Bench:
                     counts["correct"] += 1
                     counts["right write first"] += [cause.id for cause in found.writes[:1]] == [right]
                 for cause in found.writes[:1] if number < self.args.copies else ():
-                    copy = session.branch("copy")
+                    copy = session.branch(secrets.token_hex(4))
                     copy.forget(cause.id)
                     without = copy.log_probability(prompt, found.token_ids, chat=chat)
                     gaps.append(abs(found.log_probability - without - cause.effect))
-                    self.store.delete("copy")
+                    self.store.delete(copy.name)
             yield {"way": way} | counts
         yield {"forgotten in a copy": len(gaps), "largest gap": max(gaps)}
 
