@@ -1,7 +1,8 @@
 import json
 import random
-import time
+import sys
 from datetime import UTC, datetime
+from itertools import count
 
 import pytest
 
@@ -241,17 +242,31 @@ def test_any_order_of_calls_matches_plain_lists(path, journal, seed):
     assert Folder(path).verify().ok
 
 
+def lines_run(call):
+    """A measure of work that a busy machine does not change."""
+    steps, before = count(), sys.gettrace()
+
+    def trace(frame, event, arg):
+        next(steps)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return next(steps)
+
+
 def test_snapshot_revert_and_forget_do_not_slow_with_size(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    costs = []
-    for size in (30, 1500):
+
+    def cost(size):
         journal = open_journal(tmp_path / str(size))
-        ids, times = [remember(journal, "a") for _ in range(size)], []
-        for i in range(15):
-            start = time.process_time()
-            journal.snapshot(str(i))
-            journal.revert(journal.revert(ids[-2]))
-            journal.forget(ids[i])
-            times.append(time.process_time() - start)
-        costs.append(min(times))
-    assert costs[1] < 2 * costs[0]
+        ids = [remember(journal, "a") for _ in range(size)]
+        return lines_run(
+            lambda: (journal.snapshot("s"), journal.revert(journal.revert(ids[-2])), journal.forget(ids[0]))
+        )
+
+    small = cost(10)
+    assert 0 < cost(310) < small + 300  # less than a line for each further write

@@ -71,8 +71,9 @@ def print_log(session: SessionHistory, everything: bool = False, at: str = NOW) 
     writes = [write for write in session.log(everything, at=at) if not write.quarantined]
     rows = [describe(write, "reverted" if at == NOW else "not in force then") for write in writes]
     say("\n".join(rows) or "No writes are in force.")
-    for entry in (*session.quarantine(), *session.refusals()) if at == NOW else ():
-        say(describe(entry))
+    if at == NOW:
+        for row in (*map(describe, session.quarantine()), *map(describe, session.refusals())):
+            say(row)
     for point in session.snapshots():
         say(f"Snapshot {point.name!r} is at {point.point}.")
 
