@@ -122,9 +122,11 @@ def test_sharded_bf16_resumes_from_fp32_weights(recipe, tmp_path, engine, mode):
 
 def test_the_torchrun_launcher_prints_one_result(recipe_file, tmp_path):
     command = [ROOT / "train/torchrun.sh", recipe_file, f"output_dir={tmp_path / 'run'}", "steps=1", "--json"]
+    command += ["micro_batch_size=4"]  # the whole batch, so each rank takes half of that
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(command, env=os.environ | {"PROCESSES": "2", "PATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "Warning:" not in done.stderr
     result = json.loads(done.stdout)
     assert (result["engine"], result["ranks"], done.stderr.count("step 1/1  loss")) == ("ddp", 2, 1)
 

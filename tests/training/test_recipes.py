@@ -164,6 +164,14 @@ def test_the_estimate_counts_parameters_and_follows_the_engine(offline):
     assert ddp > zero2 > zero3 > dry_run(replace(recipe, engine="zero3", context_parallel=4), 8)["memory_gb"]["total"]
 
 
+@pytest.mark.parametrize(("ranks", "accumulation"), [(1, 2), (2, 1), (8, 1)])
+def test_a_micro_batch_shrinks_to_a_ranks_share(ranks, accumulation):
+    recipe = read_recipe(ROOT / "configs/tiny-recall.yaml", ["micro_batch_size=16", "steps=1"])
+    assert dry_run(recipe, ranks)["accumulation"] == accumulation
+    with pytest.raises(ttt.ConfigError, match="must be a multiple of the 64 rows"):
+        dry_run(recipe, 64)
+
+
 def test_a_dry_run_reads_no_weights_and_writes_nothing(recipe, tmp_path):
     base = save(stock(), tmp_path / "base")
     (base / "model.safetensors").unlink()

@@ -127,7 +127,6 @@ def training_arguments(recipe: Recipe, setup: Setup) -> Any:
         use_cpu=setup.device == "cpu",
         ddp_backend="gloo" if setup.device == "cpu" and setup.engine != "single" else None,
         ddp_find_unused_parameters=False,
-        ddp_broadcast_buffers=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
         save_strategy="no",

@@ -99,6 +99,7 @@ def dry_run(recipe: Recipe, ranks: int | None = None) -> dict[str, Any]:
     """
     notes = []
     ranks = ranks or _usual_ranks(recipe)
+    recipe = recipe.shared_among(ranks)
     accumulation, setup = recipe.accumulation(ranks), Setup.of(recipe, ranks)
     for check in (lambda: require_runnable(recipe, setup), lambda: RunFolder(recipe)):
         try:

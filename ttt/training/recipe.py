@@ -1,6 +1,6 @@
 """Every setting of a training run, with its default and its limits. docs/training.md describes them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ttt.errors import ConfigError
@@ -194,6 +194,11 @@ class Recipe:
     @property
     def needs_sdpa(self) -> bool:
         return self.window is not None or self.context_parallel > 1
+
+    def shared_among(self, ranks: int) -> "Recipe":
+        """This recipe with a micro-batch no larger than one process's share of the batch."""
+        share = max(self.batch_size * self.context_parallel // ranks, 1)
+        return replace(self, micro_batch_size=min(self.micro_batch_size, share))
 
     def accumulation(self, ranks: int) -> int:
         """How many micro-batches each of `ranks` processes runs in one step."""

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 def train(recipe: Recipe) -> dict[str, Any]:
     """Run a recipe, in every process that a launcher started. Return the last checkpoint and its held-out scores."""
+    recipe = recipe.shared_among(engines.launched_ranks())
     setup = Setup.of(recipe, engines.launched_ranks())
     engines.require_runnable(recipe, setup)
     recipe.accumulation(setup.ranks)
