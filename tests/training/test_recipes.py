@@ -80,6 +80,7 @@ def test_extends_and_paths_beside_the_recipe(plain, tmp_path):
     ("override", "message"),
     [
         ("learning_rat=1", "no setting `learning_rat`. Did you mean `learning_rate`"),
+        ("lr=1e-3", "Did you mean `learning_rate`"),
         ("chunk=8", "Did you mean `fast_weights.chunk`"),
         ("fast_weight.chunk=8", "Did you mean `fast_weights`"),
         ("data.sources=[{path: a, colum: b}]", r"Did you mean `data.sources.0.column`"),
@@ -189,6 +190,11 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(recipe, tmp_path):
         ("fast_weights.layers=[7]", "this model has 3 layers"),
         ("model.config.hiden_size=8", "Did you mean `model.config.hidden_size`"),
         ("model.config.hidden_size=wide", "config is not valid"),
+        ("model.config.hidden_size=-4", "`hidden_size` must be at least 1"),
+        ("model.config.num_key_value_heads=3", r"`num_key_value_heads` \(3\) must divide its 4"),
+        ("model.config.hidden_act=gleu", "names 'gleu'"),
+        ("model.config.rope_parameters.rope_type=yarm", "'yarm'"),
+        ("model.config.rope_parameters.rope_thta=5", "Did you mean `model.config.rope_parameters.rope_theta`"),
         ("model.config.vocab_size=100", "tokenizer has 260 tokens"),
         ("model.base=/no/such/folder", "not a folder"),
         ("data.sources=absent.txt", "no file 'absent.txt'"),
@@ -198,6 +204,23 @@ def test_what_does_not_fit_is_refused_before_anything_is_written(recipe, tmp_pat
     with pytest.raises(ttt.TTTError, match=message):
         run(recipe(override))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_window_needs_rotary_frequencies_that_stay_the_same(recipe):
+    settings = "window=3", "model.config.rope_parameters={rope_type: dynamic, factor: 2.0}"
+    assert dry_run(recipe(*settings))["notes"] == []
+    with pytest.raises(ttt.ConfigError, match="rotary frequencies change"):
+        dry_run(recipe(*settings, "model.config.max_position_embeddings=16"))
+
+
+def test_a_misspelt_key_in_an_architecture(tmp_path):
+    keys = json.loads((ROOT / "models/tiny.json").read_text()) | {"torch_dtype": "float32", "rope_scaling": None}
+    recipe = read_recipe(ROOT / "configs/tiny-recall.yaml", [f"model.architecture={tmp_path / 'a.json'}", "steps=1"])
+    (tmp_path / "a.json").write_text(json.dumps(keys))
+    assert dry_run(recipe)["parameters"] == 86_848
+    (tmp_path / "a.json").write_text(json.dumps(keys).replace("intermediate", "intermedate"))
+    with pytest.raises(ttt.ConfigError, match=r"`intermedate_size`\. Did you mean `intermediate_size`"):
+        dry_run(recipe)
 
 
 @pytest.mark.filterwarnings("ignore:No held-out token")

@@ -159,12 +159,13 @@ def test_a_base_in_a_pickle_is_never_opened(recipe, tmp_path):
         train(recipe(f"model.base={base}"))
 
 
-def test_a_folder_in_use_is_refused(recipe, tmp_path):
+def test_a_folder_in_use_is_refused_before_the_fit(recipe, stock_base, tmp_path, monkeypatch):
+    monkeypatch.setattr("ttt.training.running.fit_fast_weights", lambda *_: pytest.fail("the fit ran"))
     (tmp_path / "run").mkdir()
     descriptor = os.open(tmp_path / "run", os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     with pytest.raises(ttt.ConfigError, match="Another run is writing"):
-        train(recipe())
+        train(recipe(f"model.base={stock_base}", "fast_weights={init: fit, fit_tokens: 100}"))
     os.close(descriptor)
 
 

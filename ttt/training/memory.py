@@ -1,23 +1,17 @@
 """How much memory a run needs on each device, computed from its shapes."""
 
-import copy
 from typing import Any
-
-import torch
-from transformers import AutoModelForCausalLM
 
 from ttt.config import TTTConfig
 from ttt.training.engines import Setup
 from ttt.training.loss import LOGITS_AT_ONCE
-from ttt.training.models import add_fast_weights
+from ttt.training.models import add_fast_weights, skeleton
 from ttt.training.recipe import Recipe
 
 
 def estimate(recipe: Recipe, setup: Setup, model_config: Any, config: TTTConfig | None) -> dict[str, Any]:
     """Counts of parameters, and gigabytes for each use. The allocator's slack and the engine's buffers are left out."""
-    with torch.device("meta"):
-        lm = AutoModelForCausalLM.from_config(copy.deepcopy(model_config))
-        add_fast_weights(lm, recipe, config)
+    add_fast_weights(lm := skeleton(model_config), recipe, config)
     frozen = sum(p.numel() for p in lm.parameters() if not p.requires_grad)
     trained = sum(p.numel() for p in lm.parameters() if p.requires_grad)
     if recipe.lora:

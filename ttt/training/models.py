@@ -1,6 +1,9 @@
 """The model that a recipe describes: its config, its tokenizer and its starting weights."""
 
+import copy
+import difflib
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.modeling_rope_utils import RopeParameters
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
@@ -19,6 +23,12 @@ from ttt.text import read_text
 from ttt.training.parsing import no_such_key
 from ttt.training.recipe import Lora, Model, Recipe, require
 
+_ROPE_KEYS = sorted({*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"})
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window"),
+)
+
 
 def architecture_config(model: Model) -> Any:
     """The config in `model.architecture`, with the recipe's changes."""
@@ -27,6 +37,11 @@ def architecture_config(model: Model) -> Any:
     except json.JSONDecodeError as error:
         raise ConfigError(f"{model.architecture!r}, line {error.lineno}: {error.msg}. Correct the JSON.") from None
     require_family(keys.get("model_type") if isinstance(keys, dict) else None)
+    # Published files have keys that transformers does not list, so only a near miss is taken for a mistake.
+    valid = _config_keys(keys["model_type"])
+    for key in keys.keys() - valid:
+        for nearest in difflib.get_close_matches(key, valid, n=1, cutoff=0.85):
+            raise ConfigError(f"{model.architecture!r} has the unknown key `{key}`. Did you mean `{nearest}`?")
     return _changed(keys, model.config)
 
 
@@ -38,18 +53,40 @@ def base_config(model: Model) -> Any:
     return changed
 
 
-def _changed(keys: dict[str, Any], changes: dict[str, Any]) -> Any:
-    valid = [key for key in AutoConfig.for_model(keys["model_type"]).to_dict() if key != "model_type"]
-    for key in changes:
+def _config_keys(family: str) -> list[str]:
+    return [key for key in AutoConfig.for_model(family).to_dict() if key != "model_type"]
+
+
+def _require_known(given: Iterable[str], valid: Sequence[str], section: str) -> None:
+    for key in given:
         if key not in valid:
-            raise no_such_key(f"model.config.{key}", [f"model.config.{name}" for name in valid])
+            raise no_such_key(f"{section}.{key}", [f"{section}.{name}" for name in valid])
+
+
+def _changed(keys: dict[str, Any], changes: dict[str, Any]) -> Any:
+    _require_known(changes, _config_keys(keys["model_type"]), "model.config")
     if isinstance(rope := changes.get("rope_parameters"), dict):
+        _require_known(rope, _ROPE_KEYS, "model.config.rope_parameters")
         changes = changes | {"rope_parameters": (keys.get("rope_parameters") or {}) | rope}
     try:
         return AutoConfig.for_model(**keys | changes)
     except Exception as error:  # transformers' validators share no base class
         detail = " ".join(str(error).split()).rstrip(".")
         raise ConfigError(f"The model's config is not valid: {detail}. Correct `model.config`.") from error
+
+
+def skeleton(model_config: Any) -> Any:
+    """The model without its weights. Transformers accepts configs that it cannot build, or builds to no sense."""
+    for name in _SIZES:
+        size = getattr(model_config, name, None)
+        require(size is None or size >= 1, f"The model's `{name}` must be at least 1; got {size}.")
+    heads, pairs = model_config.num_attention_heads, model_config.num_key_value_heads
+    require(heads % pairs == 0, f"The model's `num_key_value_heads` ({pairs}) must divide its {heads} attention heads.")
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(model_config))
+    except KeyError as error:  # a `rope_type` or a `hidden_act`
+        raise ConfigError(f"The model's config names {error}, which transformers does not have. Correct it.") from None
 
 
 def trained_settings(model_config: Any) -> TTTConfig | None:

@@ -54,6 +54,10 @@ def read_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 def no_such_key(key: str, valid: Sequence[str]) -> ConfigError:
     """The error for a misspelt key. It also finds one that is spelt well but in the wrong section."""
+    if key == "lr":  # spelt like one setting, and usually meant as the other
+        return ConfigError(
+            "There is no setting `lr`. Did you mean `learning_rate`, or a write's size, `fast_weights.lr`?"
+        )
 
     def likeness(candidate: str) -> float:
         whole = difflib.SequenceMatcher(None, key.lower(), candidate).ratio()

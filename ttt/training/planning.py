@@ -9,6 +9,7 @@ from typing import Any
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError, InputError, LoadError, TTTWarning
+from ttt.modeling.past import has_fixed_rotation
 from ttt.training import models
 from ttt.training.engines import Setup, launched_ranks, require_runnable
 from ttt.training.files import find_files
@@ -30,6 +31,7 @@ def _warn(message: str) -> None:
 
 def check_model(recipe: Recipe, model_config: Any) -> TTTConfig | None:
     """Refuse what does not fit this architecture. Return the fast weights' settings."""
+    lm = models.skeleton(model_config)
     config, length = models.fast_weight_config(recipe, model_config), recipe.data.row_length
     if config is not None:
         require(
@@ -42,6 +44,11 @@ def check_model(recipe: Recipe, model_config: Any) -> TTTConfig | None:
         heads % size == 0 and (pairs % size == 0 or size % pairs == 0),
         f"`context_parallel` ({size}) must divide the {heads} attention heads, and divide or be a multiple of "
         f"the {pairs} key and value heads.",
+    )
+    require(
+        recipe.window is None or has_fixed_rotation(lm, length),
+        f"Over a row of {length} tokens this model's rotary frequencies change, and in a stream with a `window` "
+        "they do not. Lower `data.length`, or choose another `rope_type`.",
     )
     if recipe.window is None and length > model_config.max_position_embeddings:
         _warn(

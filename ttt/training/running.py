@@ -60,12 +60,6 @@ def train(recipe: Recipe) -> dict[str, Any]:
     arguments = engines.training_arguments(recipe, setup)
     set_seed(recipe.seed)
     lm, checkpoints = _model(folder, setup, model_config, config, tokenizer, resumed)
-    if recipe.fast_weights and recipe.fast_weights.init == "fit" and resumed is None:
-        if has_fast_weights:
-            logger.info("The base has trained fast weights. They are kept, and the fit is skipped.")
-        else:
-            progress.fit = _fit(lm.to(arguments.device), recipe, rows, recipe.fast_weights.fit_tokens)
-    _announce(recipe, setup, lm, data)
 
     arguments.distributed_state.wait_for_everyone()  # all have looked at the folder before it changes
     with ExitStack() as stack:
@@ -74,6 +68,12 @@ def train(recipe: Recipe) -> dict[str, Any]:
             stack.enter_context(folder.claimed())
             require(folder.latest() == resumed, f"Another run has saved to {recipe.output_dir!r}. Start again.")
             stack.enter_context(logs.opened(progress.step))
+        if recipe.fast_weights and recipe.fast_weights.init == "fit" and resumed is None:
+            if has_fast_weights:
+                logger.info("The base has trained fast weights. They are kept, and the fit is skipped.")
+            else:
+                progress.fit = _fit(lm.to(arguments.device), recipe, rows, recipe.fast_weights.fit_tokens)
+        _announce(recipe, setup, lm, data)
         objective = Objective(lm, recipe.window, engines.context_group(recipe.context_parallel))
         feed = Feed(rows, recipe, arguments.process_index, setup.ranks, progress.step)
         trainer = FastWeightTrainer(objective, feed, arguments)
