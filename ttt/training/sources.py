@@ -28,7 +28,7 @@ class Documents:
         self._shuffled: tuple[int | None, Any] = (None, None)  # the last seed, and the data set in its order
         with self._explained():
             self._files = self._find_files() if source.path else []
-            self._dataset = None if self._files and source.streaming else self._open()
+            self._dataset: Any = None if self._files and source.streaming else self._open()
 
     def read(self, seed: int | None, place: Place = (0, 0)) -> Iterator[tuple[str, Place]]:
         """Each document from `place` on, with the place after it. With no seed they come in their stored order."""
