@@ -127,3 +127,8 @@ def test_a_stock_model_gains_on_the_bundled_book(cli):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     result = cli("run", ROOT / "examples/book.txt", "--model", model, "--tokens", 3072, "--no-full", "--json")
     assert result.json()["gain"] > 0.005
+
+
+def test_thorough_is_a_setting(run, file):
+    found = [run(file, "--tokens", 130, "--json", *flag).json()["settings"] for flag in ([], ["--thorough"])]
+    assert [settings["thorough"] for settings in found] == [False, True]

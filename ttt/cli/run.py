@@ -28,6 +28,7 @@ def run(
     dtype: models.Dtype = models.Precision.auto,
     attention: models.Attention = "auto",
     json: Json = False,
+    thorough: Annotated[bool, typer.Option("--thorough", help="Ridge: every adapted layer, exact gradients.")] = False,
 ) -> None:
     """Read a long text through a small attention window, with the write off and on.
 
@@ -41,7 +42,7 @@ def run(
 
     models.quieten()
     place = models.placement(device, dtype, attention)
-    config = models.settings_for(model, chunk=chunk, layers=chosen_layers, lr=lr)
+    config = models.settings_for(model, chunk=chunk, layers=chosen_layers, lr=lr, thorough=thorough or None)
     ids = ttt.encode(ttt.load_tokenizer(model), text, tokens)
     require_enough(len(ids), config.chunk_size)
     loaded = models.load_patched(model, config, place)
