@@ -13,6 +13,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from ttt.benchmarks.timing import Row, alternate, row
 from ttt.config import TTTConfig
+from ttt.evaluation.decoding import builds_a_square, without_cudnn_attention
 from ttt.measuring import measured
 from ttt.modeling.hooks import cache_keyword
 from ttt.modeling.patching import patch
@@ -36,7 +37,8 @@ class LearnedBench:
         yield self._prefill("learned prefill", 8192, self.attention, 10 if on_gpu else 2, at_most=1.08)
         can_flash = is_flash_attn_2_available() and self.dtype != torch.float32
         for attention in (["sdpa", "flash_attention_2"] if can_flash else ["sdpa"]) if on_gpu else ():
-            for tokens in (8192, *_LONG)[attention == self.attention :]:
+            is_square = attention == "sdpa" and builds_a_square(Qwen3Config(), self.device, self.dtype)
+            for tokens in (8192, *(() if is_square else _LONG))[attention == self.attention :]:
                 yield self._prefill(f"learned prefill, {tokens:,} tokens, {attention}", tokens, attention, 3)
 
     @torch.no_grad()
@@ -48,8 +50,10 @@ class LearnedBench:
             calls.append(partial(model, self._ids(1), **cache))
             calls[-1]()
         steps = 20 * (self.repeats or (25 if self.device.type == "cuda" else 5))
-        method = f"one token after {tokens:,}, with Δ written; the step that ends a chunk also writes"
-        yield row("learned decoding", alternate(calls[0], calls[1], steps, self.device), "s", method, at_most=1.05)
+        with without_cudnn_attention():  # or whichever goes first at a length would pay for both
+            pairs = alternate(calls[0], calls[1], steps, self.device)
+        method = f"one token after {tokens:,}, with Δ written; the one step in a chunk that writes is not counted"
+        yield row("learned decoding", pairs, "s", method, at_most=1.05)
 
     def training_step(self) -> Iterator[Row]:
         tokens, chunk, repeats = (8192, 1024, 10) if self.device.type == "cuda" else (1024, 256, 3)

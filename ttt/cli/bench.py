@@ -1,5 +1,6 @@
 """`ttt bench`."""
 
+import gc
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,6 +34,7 @@ def bench(
 
     from ttt.benchmarks.learned import LearnedBench
     from ttt.benchmarks.pretrained import PretrainedBench
+    from ttt.evaluation.decoding import without_cudnn_attention
     from ttt.evaluation.provenance import machine
 
     models.quieten()
@@ -40,9 +42,10 @@ def bench(
     at, rows = torch.device(place["device_map"]), []
     if wanted := [part for part in PRETRAINED if part in parts]:
         lm, tokenizer = models.load_patched(model, models.settings_for(model), place), ttt.load_tokenizer(model)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, without_cudnn_attention():
             rows += _measure(PretrainedBench(lm, tokenizer, Path(folder), repeats, scale), wanted)
         del lm
+        gc.collect()  # or it would count in the first peak
     learned = LearnedBench(at, getattr(torch, place["dtype"]), place["attn_implementation"], repeats, scale)
     rows = _measure(learned, [part for part in LEARNED if part in parts]) + rows
     environment = machine(at) | {"dtype": place["dtype"], "attention": place["attn_implementation"]}

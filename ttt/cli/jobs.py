@@ -82,9 +82,13 @@ def require_trained(model: str, settings: ttt.TTTConfig, arms: Sequence[str]) ->
 
 
 def load(model: str, settings: ttt.TTTConfig, place: dict[str, Any], yarn: float | None, arms: Sequence[str]) -> Any:
+    import torch
+
     from ttt.modeling.families import causal_lm
     from ttt.modeling.loading import load_config
 
+    if (device := torch.device(place["device_map"])).type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # or every process would also take memory on the first GPU
     if yarn is not None:
         stated = load_config(model)
         rope = stated.rope_parameters

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from ttt.evaluation.decoding import without_cudnn_attention
 from ttt.modeling.hooks import Probe, cache_keyword, probing
 from ttt.modeling.patching import device_of, own_pass
 from ttt.tokens import decode
@@ -31,7 +32,7 @@ def answer_all(
     start = _common_start([prompt[:-1] for prompt in prompts]) if share_start else []
     rows = min(_ROWS, max(_BATCH_TOKENS // max(map(len, prompts)), 1))
     answers, cache = [], DynamicCache()
-    with own_pass(lm):
+    with own_pass(lm), without_cudnn_attention():
         if start:
             with probing(Probe()):
                 lm.model(input_ids=torch.tensor([start], device=device), **{keyword: cache})

@@ -1,5 +1,7 @@
 """Plain greedy decoding after a prompt of any length, whatever the checkpoint's generation settings."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,21 +26,35 @@ def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
     return [id for id in (*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id) if id is not None]
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """For decoding. On recent GPUs SDPA prefers cuDNN, which builds a plan for each new length, so at every step."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 def greedy(lm: Any, ids: list[int], max_new_tokens: int, stops: list[int]) -> list[int]:
     """The ids that follow, up to and with the first of `stops`. Call it inside `own_pass`."""
     cache = {cache_keyword(lm.model): DynamicCache(config=lm.config)}
     tokens = torch.tensor([ids], device=device_of(lm.get_input_embeddings()))
     new: list[int] = []
+    size = _PIECE if builds_a_square(lm.config, tokens.device, lm.model.norm.weight.dtype) else len(ids)
     while len(new) < max_new_tokens and not (new and new[-1] in stops):
-        for piece in tokens.split(_PIECE if _builds_a_square(lm.config) else len(ids), 1):
+        for piece in tokens.split(size, 1):
             hidden = lm.model(input_ids=piece, use_cache=True, **cache)[0][:, -1:]
         tokens = lm.lm_head(hidden).argmax(-1).to(tokens.device)
         new.append(int(tokens))
     return new
 
 
-def _builds_a_square(model_config: Any) -> bool:
+def builds_a_square(model_config: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether one pass over n tokens would build a mask or scores of n × n."""
     slides = "sliding_attention" in (getattr(model_config, "layer_types", None) or ())
     kind = model_config._attn_implementation
-    return kind == "eager" or (slides and "flash" not in kind)
+    # On a GPU, only SDPA's 16-bit kernels for Ampere and later take grouped keys.
+    unfused = device.type == "cuda" and (dtype == torch.float32 or torch.cuda.get_device_capability(device)[0] < 8)
+    return kind == "eager" or ((slides or unfused) and "flash" not in kind)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ttt.evaluation.context_memory import ContextMemory, retriever
-from ttt.evaluation.decoding import greedy, positions_of, stop_ids
+from ttt.evaluation.decoding import greedy, positions_of, stop_ids, without_cudnn_attention
 from ttt.evaluation.prompting import Prompter
 from ttt.evaluation.ruler.tasks import Query
 from ttt.memory.following import follow
@@ -58,7 +58,7 @@ class Arms:
             prior_of(self.lm)
 
     def answer(self, arm: str, query: Query, max_new_tokens: int) -> Reply:
-        with own_pass(self.lm):
+        with own_pass(self.lm), without_cudnn_attention():
             if arm.startswith("recall"):
                 return self._recalled(arm, query, max_new_tokens)
             context = self._retrieved(query) if arm == "bm25" else query.context
