@@ -166,6 +166,7 @@ class Bench:
             with torch.no_grad():
                 gap = float((PeftModel.from_pretrained(stock, result.out)(ids).logits - ours).abs().max())
             yield result.to_json() | {"logits against peft": gap}
+        yield {"prior tokens": 10_000} | ttt.export_adapter(session, folder / "held", prior_tokens=10_000).to_json()
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ttt
@@ -52,6 +53,17 @@ def test_recall_is_counted_beside_the_write_off(session, tmp_path, monkeypatch):
     session.remember("Mira is 47.")
     cost = ttt.export_adapter(session, tmp_path / "out").cost
     assert (cost.recall["write_off"], cost.recall["session"], cost.drift["session"]) == (0, 1, 0)
+
+
+def test_a_harmful_export_says_so_and_prior_tokens_restrain_it(session, tmp_path, monkeypatch):
+    session.remember(FACT)
+    ttt.export_adapter(session, tmp_path / "held", samples=0, prior_tokens=100)
+    monkeypatch.setattr("ttt.audit.merging._HARMFUL", -99)  # a random model has nothing to lose
+    with pytest.warns(UserWarning, match="prior_tokens"):
+        ttt.export_adapter(session, tmp_path / "plain", samples=0)
+    name = "base_model.model.model.layers.2.mlp.down_proj.lora_A.weight"
+    held, plain = (load_file(tmp_path / folder / "adapter_model.safetensors")[name] for folder in ("held", "plain"))
+    assert plain.equal(session.merged_deltas()[2]) and 0 < held.norm() < plain.norm() / 2
 
 
 @pytest.mark.parametrize("export", [ttt.export_adapter, ttt.export_merged])

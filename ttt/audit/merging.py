@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,11 +16,15 @@ from ttt.audit.cost import Cost, measure
 from ttt.config import is_count
 from ttt.errors import ConfigError, InputError, UnsupportedError
 from ttt.memory.drift import Drift
+from ttt.memory.records import Recorder
 from ttt.memory.session import Session, views_of
-from ttt.memory.views import View, Views
+from ttt.memory.views import View, Views, plus
 from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.patching import device_of
+from ttt.prior import Prior
 from ttt.storage import NOW, Point, files
+
+_HARMFUL = 1.0  # nats a token of drift
 
 
 @dataclass(frozen=True)
@@ -35,17 +40,24 @@ class Export:
 
 
 def export_adapter(
-    session: Session, folder: str | os.PathLike[str], *, rank: int | None = None, at: Point = NOW, samples: int = 32
+    session: Session,
+    folder: str | os.PathLike[str],
+    *,
+    rank: int | None = None,
+    at: Point = NOW,
+    samples: int = 32,
+    prior_tokens: int = 1,
 ) -> Export:
     """Write a LoRA adapter, exact unless `rank` cuts it down. `forget` cannot reach it.
 
-    The cost of merging is measured on `samples` of the remembered sentences.
+    The cost of merging is measured on `samples` of the remembered sentences. The records are solved for against
+    `prior_tokens` tokens' worth of ordinary text: 1 gives `merged_deltas`, and more gives less drift and less recall.
     """
     if rank is not None and not is_count(rank, 1):
         raise ConfigError(f"`rank` must be a whole number, at least 1, or None for the full rank; got {rank!r}.")
     views, path = views_of(session), Path(folder).expanduser()
     with views.running():
-        view, merged = _merged(views, path, at, samples)
+        view, merged = _merged(views, path, at, samples, prior_tokens)
         full = min(views.lm.config.hidden_size, views.lm.config.intermediate_size)
         rank = min(int(rank or full), full)
         factors = {layer: _factors(delta, rank) for layer, delta in merged.items()}
@@ -73,14 +85,16 @@ def export_adapter(
     return result
 
 
-def export_merged(session: Session, folder: str | os.PathLike[str], *, at: Point = NOW, samples: int = 32) -> Export:
+def export_merged(
+    session: Session, folder: str | os.PathLike[str], *, at: Point = NOW, samples: int = 32, prior_tokens: int = 1
+) -> Export:
     """Write the model with W₀ + Δ in its own dtype, its tokenizer, and no fast weights. `forget` cannot reach it."""
     views, path = views_of(session), Path(folder).expanduser()
     lm = views.lm
     if getattr(lm, "is_quantized", False) or any(parameter.is_meta for parameter in lm.parameters()):
         raise UnsupportedError("Δ cannot be added to quantised or offloaded weights. Export an adapter instead.")
     with views.running():
-        view, merged = _merged(views, path, at, samples)
+        view, merged = _merged(views, path, at, samples, prior_tokens)
         tensors, exported = {name: tensor for name, tensor in lm.state_dict().items() if ".ttt_" not in name}, {}
         for layer, delta in merged.items():
             base = tensors[name := f"{_module(layer)}.weight"]
@@ -97,18 +111,29 @@ def export_merged(session: Session, folder: str | os.PathLike[str], *, at: Point
     return result
 
 
-def _merged(views: Views, path: Path, at: Point, samples: int) -> tuple[View, dict[int, Tensor]]:
+def _merged(views: Views, path: Path, at: Point, samples: int, prior_tokens: int) -> tuple[View, dict[int, Tensor]]:
     files.require_new(path)
     views.journal.require_outside(path)
     if not is_count(samples, 0):
         raise ConfigError(f"`samples` must be a whole number, at least 0; got {samples!r}.")
+    if not is_count(prior_tokens, 1):
+        raise ConfigError(f"`prior_tokens` must be a whole number, at least 1; got {prior_tokens!r}.")
     if any(hasattr(module, "adapter_layer_names") for module in views.lm.modules()):
         raise UnsupportedError(
             "This model has a PEFT adapter, which the export would lack. Export the whole session instead."
         )
-    if not (merged := views.merged(view := views.at(at))):
+    if not (merged := _restrained(views, view := views.at(at), prior_tokens)):
         raise InputError(f"Session {views.journal.name!r} has no writes in force there, so there is no Δ to export.")
     return view, merged
+
+
+def _restrained(views: Views, view: View, prior_tokens: int) -> dict[int, Tensor]:
+    if prior_tokens == 1 or view.index is None:
+        return views.merged(view)
+    own = views.recorder()
+    prior = Prior({own.layer: prior_tokens * own.prior.keys[own.layer]}, own.prior.descents, own.prior.frequencies)
+    delta = Recorder(own.lm, own.tokenizer, prior, own.lexicon).merged(list(view.index.writes.values()))
+    return plus(view.deltas, own.layer, delta)
 
 
 def _module(layer: int) -> str:
@@ -142,4 +167,11 @@ def _measured(
     error = {i: float((exported[i] - delta).norm() / delta.norm().clamp(min=1e-30)) for i, delta in merged.items()}
     prompts = Drift(lm, views.tokenizer).prompts.values() if any(error.values()) else ()
     gap = max((float((logits(ids, exported) - logits(ids, merged)).abs().max()) for ids in prompts), default=0.0)
-    return Export(str(path), rank, error, gap, measure(views, view, exported, samples))
+    cost = measure(views, view, exported, samples)
+    if cost.drift["merged"] > _HARMFUL:
+        warnings.warn(
+            f"This export raises the loss on unrelated text by {cost.drift['merged']:.1f} nats a token, so it is of "
+            "little use for other prompts. For less drift and less recall, raise `prior_tokens` (--prior-tokens).",
+            stacklevel=3,
+        )
+    return Export(str(path), rank, error, gap, cost)

@@ -37,6 +37,7 @@ def export(
     rank: Annotated[int | None, typer.Option(min=1, help="The adapter's rank. By default full, and exact.")] = None,
     at: At = NOW,
     samples: Annotated[int, typer.Option(min=0, help="Sentences on which to measure what merging costs.")] = 32,
+    prior_tokens: Annotated[int, typer.Option(min=1, help="More gives less drift and less recall. Try 10000.")] = 1,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
     device: models.Device = "auto",
@@ -48,6 +49,8 @@ def export(
     if rank is not None and form != Format.lora:
         raise ConfigError("--rank is an adapter's. Add --format lora, or leave it out.")
     if form == Format.session:
+        if prior_tokens != 1:
+            raise ConfigError("--prior-tokens is for a merged Δ. Add --format lora or merged, or leave it out.")
         if at != NOW:
             raise ConfigError("A session is exported with its whole history. For one point, `ttt branch` first.")
         open_store(store).session(name).export(out)
@@ -56,9 +59,9 @@ def export(
     files.require_new(out.expanduser())
     session = open_session(store, name, model, (device, dtype, attention), create=False, points=[at])
     if form == Format.lora:
-        result = ttt.export_adapter(session, out, rank=rank, at=at, samples=samples)
+        result = ttt.export_adapter(session, out, rank=rank, at=at, samples=samples, prior_tokens=prior_tokens)
     else:
-        result = ttt.export_merged(session, out, at=at, samples=samples)
+        result = ttt.export_merged(session, out, at=at, samples=samples, prior_tokens=prior_tokens)
     print_json({"format": form, "warning": WARNING} | result.to_json()) if json else _print_export(result)
 
 
