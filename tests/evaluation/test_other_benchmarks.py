@@ -25,6 +25,13 @@ def test_perplexity_scores_one_block_after_each_context(cli, trained, tmp_path):
     assert cli(*command, "--contexts", "1024k").fails_with("Use a longer text")
 
 
+def test_perplexity_gives_window_the_attention_of_ridge_and_no_more_than_fits(cli, trained):
+    command = "eval", "perplexity", BOOK, "--model", trained, "--block", 40, "--arms", "window,ridge", "--json"
+    window, ridge = cli(*command, "--contexts", 200, "--window", 8).json()["rows"]
+    assert window["loss"] == pytest.approx(ridge["loss"], abs=1e-5)  # within one chunk, so nothing is written yet
+    assert {row["loss"] for row in cli(*command, "--contexts", "2k", "--window", 4096).json()["rows"]} == {None}
+
+
 @pytest.mark.parametrize(
     ("prediction", "answer", "category", "expected"),
     [

@@ -11,6 +11,7 @@ from tests.helpers import ROOT, byte_tokenizer, stock
 from ttt.evaluation.prompting import Prompter
 from ttt.evaluation.ruler.arms import Arms, Reply
 from ttt.evaluation.ruler.names import ARMS
+from ttt.evaluation.ruler.tasks import TEMPLATES
 
 JOB = "eval", "ruler", "--tasks", "fwe,qa_2", "--lengths", "1K", "--samples", 2, "--json"
 
@@ -53,6 +54,26 @@ def test_every_arm_runs_and_every_file_is_written(ruler, trained, tmp_path, monk
     assert {"torch", "transformers"} <= set(results["environment"]["versions"])
     names = {"results.json", "results.csv", "results.md", "predictions.csv", "scores.png", "needles.png", "wandb"}
     assert names <= {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def test_window_and_ridge_attend_alike_on_a_trained_checkpoint(ruler, trained, monkeypatch):
+    chunks = {}
+
+    def answer(self, arm, query, max_new_tokens):
+        chunks[arm] = ttt.config_of(self.lm).chunk
+        return Reply([], 1)
+
+    monkeypatch.setattr(Arms, "answer", answer)
+    results = ruler("--arms", "window,learned-off,ridge", "--learned-window", 64, model=trained).json()
+    assert chunks == {"learned-off": 64, "window": 256, "ridge": 256}
+    assert list(results["shortcuts"]) == ["window", "learned-off"]
+
+
+def test_a_new_arm_must_get_the_samples_of_the_saved_ones(ruler, monkeypatch):
+    replying(monkeypatch, lambda query: "")
+    ruler("--arms", "base").json()
+    monkeypatch.setitem(TEMPLATES, "fwe", (TEMPLATES["fwe"][0], " They are:"))
+    assert ruler("--arms", "bm25").fails_with("not the one that the saved predictions answer")
 
 
 def test_a_killed_job_resumes_and_a_changed_setting_is_noticed(ruler, tmp_path, trained, monkeypatch):

@@ -55,7 +55,7 @@ def ruler(
     from ttt.evaluation.ledger import Ledger
     from ttt.evaluation.prompting import Prompter
     from ttt.evaluation.ruler import job, results, saving
-    from ttt.evaluation.ruler.arms import SHORTCUTS, Arms
+    from ttt.evaluation.ruler.arms import Arms
 
     models.quieten()
     fast = models.settings_for(model)
@@ -76,13 +76,14 @@ def ruler(
         ledger.require(settings := settings | provenance.identity(lm, prompter.tokenizer))
         if out is None:
             note("Nothing is saved. With --out DIR, a stopped job resumes.")
+        answerer = Arms(lm, prompter, shortcuts=shortcuts, **tuning)
         with jobs.progress(shard.rank == 0) as report:
-            job.run(source, chosen, Arms(lm, prompter, shortcuts=shortcuts, **tuning), ledger, shard, report)
+            job.run(source, chosen, answerer, ledger, shard, report)
         if not shard.gather(ledger):
             return
 
     found = {"model": model, **results.summarise(ledger.rows, source.cells, chosen), "data": origins}
-    found["shortcuts"] = {arm: SHORTCUTS[arm] for arm in chosen if shortcuts and arm in SHORTCUTS}
+    found["shortcuts"] = {arm: skipped for arm in chosen if (skipped := answerer.shortcut(arm))}
     found |= {"settings": settings, "environment": provenance.environment(lm) | {"processes": shard.world}}
     if out is not None:
         made = [row for cell in source.cells for a in chosen for row in results.predictions_of(ledger.rows, cell, a)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from ttt.evaluation.decoding import without_cudnn_attention
+from ttt.evaluation.decoding import pieces, without_cudnn_attention
 from ttt.modeling.hooks import Probe, cache_keyword, probing
 from ttt.modeling.patching import device_of, own_pass
 from ttt.tokens import decode
@@ -33,9 +33,9 @@ def answer_all(
     rows = min(_ROWS, max(_BATCH_TOKENS // max(map(len, prompts)), 1))
     answers, cache = [], DynamicCache()
     with own_pass(lm), without_cudnn_attention():
-        if start:
+        for piece in pieces(lm, torch.tensor([start], device=device)) if start else ():
             with probing(Probe()):
-                lm.model(input_ids=torch.tensor([start], device=device), **{keyword: cache})
+                lm.model(input_ids=piece, use_cache=True, **{keyword: cache})
         for first in range(0, len(prompts), rows):
             batch = range(first, min(first + rows, len(prompts)))
             ends = [torch.tensor(prompts[index][len(start) :]) for index in batch]

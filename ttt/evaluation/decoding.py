@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import DynamicCache
 
 from ttt.modeling.hooks import cache_keyword
-from ttt.modeling.patching import device_of
+from ttt.modeling.past import SINKS
+from ttt.modeling.patching import config_of, device_of
 
 _PIECE = 2048
 
@@ -19,6 +21,12 @@ def positions_of(model_config: Any) -> int:
     if rope["rope_type"] != "yarn" or not rope.get("factor"):
         return stated
     return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
+
+
+def can_read(lm: Any, tokens: int, window: int | None = None) -> bool:
+    """Whether attention stays within the model's positions, over all the tokens or in a stream with this window."""
+    spanned = tokens if window is None else min(tokens, SINKS + window + config_of(lm).chunk_size)
+    return spanned <= positions_of(lm.config)
 
 
 def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
@@ -42,13 +50,17 @@ def greedy(lm: Any, ids: list[int], max_new_tokens: int, stops: list[int]) -> li
     cache = {cache_keyword(lm.model): DynamicCache(config=lm.config)}
     tokens = torch.tensor([ids], device=device_of(lm.get_input_embeddings()))
     new: list[int] = []
-    size = _PIECE if builds_a_square(lm.config, tokens.device, lm.model.norm.weight.dtype) else len(ids)
     while len(new) < max_new_tokens and not (new and new[-1] in stops):
-        for piece in tokens.split(size, 1):
+        for piece in pieces(lm, tokens):
             hidden = lm.model(input_ids=piece, use_cache=True, **cache)[0][:, -1:]
         tokens = lm.lm_head(hidden).argmax(-1).to(tokens.device)
         new.append(int(tokens))
     return new
+
+
+def pieces(lm: Any, ids: Tensor) -> tuple[Tensor, ...]:
+    """Ids [1, n], in the parts in which to pass them through the model and its cache."""
+    return ids.split(_PIECE, 1) if builds_a_square(lm.config, ids.device, lm.model.norm.weight.dtype) else (ids,)
 
 
 def builds_a_square(model_config: Any, device: torch.device, dtype: torch.dtype) -> bool:

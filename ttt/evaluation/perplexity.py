@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ttt.config import TTTConfig
 from ttt.errors import InputError
-from ttt.evaluation.decoding import positions_of
+from ttt.evaluation.decoding import can_read
 from ttt.evaluation.ledger import Ledger, Row
+from ttt.evaluation.ruler.names import RIDGE_ARMS
 from ttt.evaluation.shards import Shard
 from ttt.modeling.patching import config_of, patch, unpatch
 from ttt.stream import Stream
@@ -41,17 +42,17 @@ def run(
 ) -> None:
     """Each text's last `block` ids are scored. A context counts the ids in `start`, with which it begins.
 
-    The ridge arm runs last, as it replaces a trained checkpoint's fast weights.
+    `window` and `ridge` run last, as they replace a trained checkpoint's fast weights.
     """
-    every = [(name, n, arm) for arm in sorted(arms, key="ridge".__eq__) for n in contexts for name in texts]
+    every = [(name, n, arm) for arm in sorted(arms, key=RIDGE_ARMS.__contains__) for n in contexts for name in texts]
     work = [key for number, key in enumerate(every) if shard.owns(number) and key not in ledger.rows]
     total, done = sum(context + block for _, context, _ in work), 0
     for name, context, arm in work:
         report(f"{arm}, context {context:,}", done, total)
-        if arm == "ridge" and config_of(lm).rule != "ridge":
+        if arm in RIDGE_ARMS and config_of(lm).rule != "ridge":
             patch(unpatch(lm), TTTConfig(rule="ridge"))
         loss, window = None, windows.get(arm)
-        if window is not None or context + block <= positions_of(lm.config):
+        if can_read(lm, context + block, window):
             ids = torch.cat([torch.tensor(start, dtype=torch.long), texts[name][len(start) - context - block :]])
             loss = Stream(lm, window, write=arm in ("ridge", "learned")).read(ids)[-block:].double().mean().item()
         ledger.add({"text": name, "context": context, "arm": arm, "loss": loss})

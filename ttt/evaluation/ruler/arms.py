@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ttt.evaluation.context_memory import ContextMemory, retriever
-from ttt.evaluation.decoding import greedy, positions_of, stop_ids, without_cudnn_attention
+from ttt.evaluation.decoding import can_read, greedy, stop_ids, without_cudnn_attention
 from ttt.evaluation.prompting import Prompter
 from ttt.evaluation.ruler.tasks import Query
 from ttt.memory.following import follow
@@ -57,6 +57,11 @@ class Arms:
         elif arm == "ridge":
             prior_of(self.lm)
 
+    def shortcut(self, arm: str) -> str | None:
+        """What the arm leaves out, if anything."""
+        is_windowed = arm == "learned-off" and self.learned_window is not None
+        return SHORTCUTS.get("window" if is_windowed else arm) if self.shortcuts else None
+
     def answer(self, arm: str, query: Query, max_new_tokens: int) -> Reply:
         with own_pass(self.lm), without_cudnn_attention():
             if arm.startswith("recall"):
@@ -76,17 +81,16 @@ class Arms:
 
     def _greedy(self, ids: list[int], deltas: Mapping[int, Tensor] | None, max_new_tokens: int) -> list[int]:
         """With these fixed fast weights, or with None as the learned rule writes them."""
-        if len(ids) + max_new_tokens > positions_of(self.lm.config):
+        if not can_read(self.lm, len(ids) + max_new_tokens):
             raise TooLongError
         with nullcontext() if deltas is None else probing(Probe(deltas)):
             return greedy(self.lm, ids, max_new_tokens, stop_ids(self.lm, self.prompter.tokenizer))
 
     def _streamed(self, ids: list[int], window: int, write: bool, max_new_tokens: int) -> list[int]:
-        chunk = config_of(self.lm).chunk_size
-        if min(SINKS + window + chunk, len(ids) + max_new_tokens) > positions_of(self.lm.config):
+        if not can_read(self.lm, len(ids) + max_new_tokens, window):
             raise TooLongError
         if self.shortcuts and not write:
-            ids = within_reach(ids, window, chunk, self.lm.config.num_hidden_layers)
+            ids = within_reach(ids, window, config_of(self.lm).chunk_size, self.lm.config.num_hidden_layers)
         stops = stop_ids(self.lm, self.prompter.tokenizer)
         return Stream(self.lm, window, write).generate(ids, max_new_tokens, eos_token_id=stops).tolist()
 

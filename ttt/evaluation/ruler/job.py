@@ -10,6 +10,7 @@ from ttt.config import TTTConfig
 from ttt.errors import ConfigError, is_out_of_memory
 from ttt.evaluation.ledger import Ledger, Row
 from ttt.evaluation.ruler.arms import Arms, TooLongError
+from ttt.evaluation.ruler.names import ARMS, RIDGE_ARMS
 from ttt.evaluation.ruler.samples import Cell, Source, tokens_used
 from ttt.evaluation.ruler.scoring import sample_score, without_reasoning
 from ttt.evaluation.ruler.tasks import TASKS, Sample
@@ -32,9 +33,10 @@ def run(
 ) -> None:
     """`report` gets the step, and this process's finished and total work, in tokens.
 
-    The ridge arm of a trained checkpoint runs last, as it replaces the model's fast weights.
+    On a trained checkpoint `ridge` runs last, as it replaces the model's fast weights. So does `window`,
+    whose attention must span what that of `ridge` does, and so needs the same chunk.
     """
-    last = [name for name in names if name == "ridge" and config_of(arms.lm).rule != "ridge"]
+    last = [name for name in names if name in RIDGE_ARMS and config_of(arms.lm).rule != "ridge"]
     rounds = [list(_pending(source, group, ledger, shard)) for group in ([n for n in names if n not in last], last)]
     total, done = sum(cell.length * len(wanted) for work in rounds for cell, _, wanted in work), 0
     failed: set[tuple[Cell, str]] = set()
@@ -45,7 +47,7 @@ def run(
             arms.prepare(name)
         for cell, index, wanted in work:
             sample = source.sample(cell, index)
-            _require_same_sample(ledger, cell, index, sample, names)
+            _require_same_sample(ledger, cell, index, sample)
             facts = _described(cell, index, sample, tokens_used(arms.prompter, cell.task, sample))
             for name in wanted:
                 report(f"{cell.task} at {cell.length:,}: {name}", done, total)
@@ -69,8 +71,8 @@ def _pending(
             yield cell, index, wanted
 
 
-def _require_same_sample(ledger: Ledger, cell: Cell, index: int, sample: Sample, names: Sequence[str]) -> None:
-    saved = (ledger.rows.get((cell.task, cell.length, index, name)) for name in names)
+def _require_same_sample(ledger: Ledger, cell: Cell, index: int, sample: Sample) -> None:
+    saved = (ledger.rows.get((cell.task, cell.length, index, name)) for name in ARMS)
     if any(row["sample"] != sample.digest() for row in saved if row):
         raise ConfigError(
             f"Sample {index} of {cell.task} at {cell.length} is not the one that the saved predictions answer: "

@@ -11,6 +11,7 @@ ARMS = {
     "recall-off": "the prompt of `recall`, with no Δ",
     "bm25": "BM25's best sentences in the prompt",
 }
+RIDGE_ARMS = ("window", "ridge")  # they have the ridge rule's settings, whatever the checkpoint's are
 # An arm, and one that it is measured against on the same samples. The first of each arm's is its write off.
 PAIRS = (
     ("learned", "learned-off"),
