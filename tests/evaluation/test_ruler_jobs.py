@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import subprocess
 import sys
 
@@ -165,6 +166,37 @@ def test_thinking_is_used_recorded_and_earns_nothing(ruler, tmp_path, monkeypatc
 
     ends = [tokenizer.decode(Prompter(tokenizer, None, n).ids("Q", " A:")).rpartition("\n")[2] for n in (0, 100)]
     assert ends == ["<think></think> A:", ""]
+
+
+def test_a_template_that_always_reasons_gets_the_mode_that_was_asked_for():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template += "<think>{{ '\\n' }}"
+    off, on = (Prompter(tokenizer, None, tokens) for tokens in (0, 100))
+    ends = [tokenizer.decode(prompter.ids("Q", " A:")).partition("assistant\n")[2] for prompter in (off, on)]
+    assert ends == ["<think>\n\n</think>\n\n A:", "<think>\n"]
+    assert (off.opens_reasoning, on.opens_reasoning) == (False, True)
+
+
+def test_a_prompt_does_not_depend_on_the_day():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ date_string or strftime_now('%d %b %Y') }}" + tokenizer.chat_template
+    assert tokenizer.decode(Prompter(tokenizer).ids("Q")).startswith("26 Jul 2024")
+
+
+def test_a_changed_template_is_noticed(ruler, checkpoint, tmp_path, monkeypatch):
+    replying(monkeypatch, lambda query: "")
+    ruler("--arms", "base").json()
+    template = shutil.copytree(checkpoint, tmp_path / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("assistant", "attendant"))
+    assert ruler("--arms", "base", model=template.parent).fails_with("template (")
+
+
+def test_files_in_the_chat_template_do_not_get_it_twice(ruler, tmp_path):
+    row = {"input": "<s><turn>user\na b a\nQ?</s><turn>assistant\n", "outputs": ["a"]}
+    (tmp_path / "fwe.jsonl").write_text(json.dumps(row))
+    options = "--data", tmp_path / "fwe.jsonl", "--tasks", "fwe", "--arms", "base"
+    assert ruler(*options).fails_with("Add --no-chat")
+    assert ruler(*options, "--no-chat").json()["rows"][0]["prompt_tokens"] == 4 + len("user\na b a\nQ?assistant\n")
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def locomo(
     models.quieten()
     fast, prompter = models.settings_for(model), Prompter(ttt.load_tokenizer(model), chat)
     settings: dict[str, Any] = {"benchmark": "locomo", "data": hashlib.sha256(ascii(talks).encode()).hexdigest()}
-    settings |= {"seed": seed, "chat": prompter.chat, "context": context_tokens, "shortcuts": shortcuts}
+    settings |= {"seed": seed, **prompter.settings(), "context": context_tokens, "shortcuts": shortcuts}
     talks = talks[:conversations]
     asked = locomo.chosen(talks, samples, seed)
 

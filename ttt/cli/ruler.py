@@ -10,6 +10,7 @@ import ttt
 from ttt.cli import jobs, models
 from ttt.cli.output import Json, note, print_json, print_table, printable, say
 from ttt.cli.run import DEFAULT_MODEL
+from ttt.errors import ConfigError
 from ttt.evaluation.ruler.names import ARMS
 from ttt.evaluation.ruler.tasks import TASKS
 from ttt.extras import require_extra
@@ -67,7 +68,7 @@ def ruler(
     paths = {"essays": essays, "squad": squad, "hotpotqa": hotpotqa}
     source, origins, digests = _source(data, names, sizes, samples, seed, paths, prompter)
     tuning: dict[str, Any] = {"window": window, "learned_window": learned_window, "sentences": sentences}
-    settings: dict[str, Any] = {"benchmark": "ruler", "generated": data is None, "seed": seed, "chat": prompter.chat}
+    settings: dict[str, Any] = {"benchmark": "ruler", "generated": data is None, "seed": seed, **prompter.settings()}
     settings |= {"thinking": thinking, "yarn": yarn, "shortcuts": shortcuts, **tuning, **digests}
 
     with shards.joined(out) as shard, Ledger(out, job.KEY, shard.rank).opened() as ledger:
@@ -109,6 +110,8 @@ def _source(
 
     if data is not None:
         files = FromFiles(data, tasks, lengths, samples)
+        if prompter.chat and any(prompter.is_templated(files.sample(cell, 0).input) for cell in files.cells):
+            raise ConfigError(f"The samples in {str(data)!r} are in the chat template already. Add --no-chat.")
         return files, {"all tasks": f"RULER's own files, from {data.name}"}, files.digests
     require_extra("wonderwords", "eval", "Building RULER's samples")
     tasks, lengths = tasks or list(TASKS), lengths or jobs.parse_lengths("--lengths", LENGTHS)

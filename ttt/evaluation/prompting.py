@@ -1,5 +1,6 @@
 """A benchmark's prompt in the model's format, and its reply as text."""
 
+import hashlib
 from typing import Any
 
 from ttt.errors import ConfigError
@@ -7,6 +8,7 @@ from ttt.memory.prompts import plain_prompt_ids
 from ttt.tokens import tokenize
 
 _THINKING_TAGS = ("<think>", "</think>")
+_DATE = "26 Jul 2024"  # LLaMA-3.1's. Later templates would put today's in every prompt.
 
 
 class Prompter:
@@ -17,21 +19,34 @@ class Prompter:
             raise ConfigError("This tokenizer has no chat template. Leave out --chat.")
         self.tokenizer, self.thinking = tokenizer, thinking
         self.chat = bool(tokenizer.chat_template) if chat is None else chat
-        if thinking and not (self.chat and self._templated("", True) != self._templated("", False)):
+        on, off = (self._templated("", mode) if self.chat else "" for mode in (True, False))
+        # Some templates begin the reasoning themselves. Where it was not asked for, it is ended at once.
+        self.opens_reasoning = bool(thinking) and _is_reasoning(on)
+        self._closing = "\n</think>\n\n" if not thinking and _is_reasoning(off) else ""
+        if thinking and on == off and not self.opens_reasoning:
             raise ConfigError("--thinking needs a chat template with a thinking mode, as Qwen3 has. Leave it out.")
-        # A template may begin the reasoning itself, whatever it is asked.
-        self.opens_reasoning = self.chat and self._templated("", bool(thinking)).rstrip().endswith("<think>")
 
     def ids(self, text: str, prefix: str = "") -> list[int]:
         """`text` is the user's turn, and `prefix` opens the reply."""
         if not self.chat:
             return plain_prompt_ids(self.tokenizer, text + prefix)
-        prompt = self._templated(text, bool(self.thinking)) + self.prefix(prefix)
+        prompt = self._templated(text, bool(self.thinking)) + self._closing + self.prefix(prefix)
         return tokenize(self.tokenizer, prompt, add_special_tokens=False)["input_ids"]
 
     def prefix(self, wanted: str) -> str:
         """A reply gets no prefix if its reasoning must come first."""
-        return "" if self.thinking or self.opens_reasoning else wanted
+        return "" if self.thinking else wanted
+
+    def is_templated(self, text: str) -> bool:
+        """Whether a text has been through the chat template, as its marks show."""
+        empty = self._templated("", False) if self.tokenizer.chat_template else ""
+        marks = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return any(mark in empty and mark in text for mark in marks if mark != self.tokenizer.bos_token)
+
+    def settings(self) -> dict[str, Any]:
+        """What must not change while a job is resumed."""
+        template = self._templated("?", bool(self.thinking)) if self.chat else None
+        return {"chat": self.chat, "template": template and hashlib.sha256(template.encode()).hexdigest()[:16]}
 
     def allowance(self, answer_tokens: int) -> int:
         return answer_tokens + self.thinking
@@ -45,6 +60,9 @@ class Prompter:
         return self.tokenizer.decode([id for id in ids if id not in dropped])
 
     def _templated(self, text: str, thinking: bool) -> str:
-        return self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False, enable_thinking=thinking
-        )
+        turns, options = [{"role": "user", "content": text}], {"enable_thinking": thinking, "date_string": _DATE}
+        return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
+
+
+def _is_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
