@@ -78,6 +78,8 @@ def test_locomo_runs_each_arm(cli, checkpoint, tmp_path):
     assert said["records"] != said["none"]
     data.write_text(json.dumps([{"qa": asked}]))
     assert cli(*command).fails_with("lacks 'conversation'")
+    data.write_text(json.dumps([talk | {"qa": [asked[0] | {"answer": None}]}]))
+    assert cli(*command).fails_with("lacks 'answer'")
 
 
 @pytest.mark.parametrize("rule", ["learned", "ridge"])

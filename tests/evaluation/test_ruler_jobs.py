@@ -232,6 +232,9 @@ def test_a_yaml_job_gives_defaults_and_names_a_misspelt_key(ruler, tmp_path, mon
         ("bm25", 2, 2),
     ]
     assert results["settings"]["chat"] is False
+    monkeypatch.setenv("HOME", str(tmp_path))
+    job.write_text("essays: ~/missing.txt")
+    assert ruler("--config", job, "--tasks", "niah_single_2").fails_with(str(tmp_path / "missing.txt"))
     job.write_text("lenghts: 4k")
     assert ruler("--config", job).fails_with("Did you mean `lengths`")
 

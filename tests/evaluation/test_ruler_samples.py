@@ -137,6 +137,38 @@ def test_files_as_people_save_them(build, tmp_path):
         FromFiles(tmp_path, None, None, 500)
 
 
+def test_rulers_own_folders_are_read_without_its_predictions(tmp_path):
+    for name in ("4096/data/vt/validation.jsonl", "4096/pred/vt.jsonl", "8192/data/vt/validation.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(json.dumps({"input": "Q?", "outputs": ["A"]}))
+    assert FromFiles(tmp_path, None, None, 500).cells == [Cell("vt", 4096, 1), Cell("vt", 8192, 1)]
+
+
+@pytest.mark.parametrize("stated", [3900, 3900.0, "3900"])
+def test_short_samples_are_not_scored_as_long_ones(tmp_path, stated):
+    (file := tmp_path / "vt.jsonl").write_text(json.dumps({"input": "Q?", "outputs": ["A"], "length": stated}))
+    assert FromFiles(file, None, None, 500).cells == [Cell("vt", 4096, 1)]
+    with pytest.raises(ttt.InputError, match="at most 3,900 tokens"):
+        FromFiles(file, None, [131072], 500)
+
+
+@pytest.mark.parametrize("answer", ["", " ", None])
+def test_a_blank_reference_is_refused(tmp_path, answer):
+    row = {"input": "Q?", "outputs": [answer], "question": "Q?", "answer": answer, "context": [["T", ["Text."]]]}
+    (file := tmp_path / "qa_2.jsonl").write_text(json.dumps(row))
+    with pytest.raises(ttt.InputError, match="blank"):
+        FromFiles(file, None, [4096], 500)
+    with pytest.raises(ttt.InputError, match="blank"):
+        load_corpus("hotpotqa", file)
+
+
+def test_a_missing_paragraph_is_refused(tmp_path):
+    row = {"title": "T", "context": None, "question": "Q?", "answers": {"text": ["A"]}}
+    (file := tmp_path / "squad.jsonl").write_text(json.dumps(row))
+    with pytest.raises(ttt.InputError, match="not text"):
+        load_corpus("squad", file)
+
+
 def test_the_hubs_rows_give_what_the_official_files_do(corpora, monkeypatch):
     articles, hotpot = (json.loads(corpora[name].read_text()) for name in ("squad", "hotpotqa"))
     rows = {

@@ -1,6 +1,7 @@
 """What the long evaluations share: their options, YAML jobs, loading and progress."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -38,10 +39,10 @@ def _read_job(context: typer.Context, path: Path | None) -> Path | None:
         if (name := str(key).replace("-", "_")) not in names:
             nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
             raise ConfigError(f"{str(path)!r} has no option `{key}`. Did you mean `{nearest}`?")
-        if isinstance(value, list):
-            context.default_map[name] = list(map(str, value)) if name == "files" else ",".join(map(str, value))
-        elif value is not None:
-            context.default_map[name] = [str(value)] if name == "files" else str(value)
+        if value is not None:
+            # No shell has seen these, so "~" is still to be expanded.
+            values = [os.path.expanduser(str(each)) for each in (value if isinstance(value, list) else [value])]
+            context.default_map[name] = values if name == "files" else ",".join(values)
     return path
 
 

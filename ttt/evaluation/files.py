@@ -23,6 +23,11 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def is_answer(value: object) -> bool:
+    """Whether a file's value can be a reference. A blank one would be found in every prediction."""
+    return isinstance(value, str | int) and bool(str(value).strip())
+
+
 def _json_values(path: Path) -> Iterator[Any]:
     text, decoder, at = read_text(path, MAX_BYTES).rstrip(), json.JSONDecoder(), 0
     while at < len(text):

@@ -41,7 +41,7 @@ def read_conversations(path: Path) -> list[Conversation]:
     for number, row in enumerate(read_rows(path), 1):
         try:
             conversations.append(Conversation(_turns(row["conversation"]), [_question(each) for each in row["qa"]]))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             detail = f"lacks {error}" if isinstance(error, KeyError) else "has fields of other types"
             raise InputError(f"Conversation {number} of {str(path)!r} {detail}. Name LoCoMo's locomo10.json.") from None
         if not (conversations[-1].turns and conversations[-1].questions):
@@ -61,6 +61,8 @@ def _turns(sessions: dict[str, Any]) -> list[Turn]:
 
 def _question(row: dict[str, Any]) -> Question:
     category = CATEGORIES[int(row["category"])]
+    if category != "adversarial" and row["answer"] is None:
+        raise KeyError("answer")
     return Question(row["question"].strip(), "" if category == "adversarial" else str(row["answer"]), category)
 
 

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ttt.errors import ConfigError, InputError
-from ttt.evaluation.files import read_rows
+from ttt.evaluation.files import is_answer, read_rows
 from ttt.extras import require_extra
 from ttt.text import read_text
 
@@ -58,6 +58,14 @@ def load_corpus(name: str, path: Path | None) -> Corpus:
         raise InputError(f"{source!r} is not in the format of {name}: {detail}. Name that set's dev file.") from None
     if not corpus.questions:
         raise InputError(f"{source!r} has no question with an answer. Name the dev file of {name}.")
+    if not all(isinstance(text, str) for text in corpus.texts):
+        raise InputError(f"{source!r} has a paragraph that is not text. Name the dev file of {name}, unchanged.")
+    for question in corpus.questions:
+        if not (isinstance(question.text, str) and all(map(is_answer, question.answers))):
+            raise InputError(
+                f"In {source!r}, the question {question.text!r} or its answer is blank. Mend or remove it."
+            )
+    corpus.questions = [replace(q, answers=tuple(map(str, q.answers))) for q in corpus.questions]
     return corpus
 
 
@@ -130,5 +138,5 @@ def _hotpotqa(rows: Iterable[Mapping[str, Any]]) -> tuple[list[str], list[Questi
         context = row["context"]
         pairs = zip(context["title"], context["sentences"], strict=True) if isinstance(context, Mapping) else context
         own = [places.setdefault(f"{title}\n{''.join(sentences)}", len(places)) for title, sentences in pairs]
-        questions.append(Question(row["question"], (str(row["answer"]),), tuple(dict.fromkeys(own))))
+        questions.append(Question(row["question"], (row["answer"],), tuple(dict.fromkeys(own))))
     return list(places), questions

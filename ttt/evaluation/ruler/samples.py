@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ttt.errors import InputError
-from ttt.evaluation.files import read_rows
+from ttt.evaluation.files import is_answer, read_rows
 from ttt.evaluation.prompting import Prompter
 from ttt.evaluation.ruler.corpora import Corpus
 from ttt.evaluation.ruler.generators import Family, family
@@ -103,7 +103,7 @@ class FromFiles:
         self._held: tuple[Path | None, list[Sample]] = (None, [])
         if not path.exists():
             raise InputError(f"There is no file or folder {str(path)!r}. Check --data.")
-        for file in sorted(path.rglob("*.jsonl")) if path.is_dir() else [path]:
+        for file in _sample_files(path):
             named = next((part for part in (file.stem, file.resolve().parent.name) if part in TASKS), None)
             task = named or (tasks[0] if tasks and len(tasks) == 1 and file == path else None)
             length = next((int(p.name) for p in list(file.resolve().parents)[:3] if _is_length(p.name)), None)
@@ -127,6 +127,11 @@ class FromFiles:
         found, longest = _read(file)
         if length is None and not longest:
             raise InputError(f"{str(file)!r} does not say its length. Give it with --lengths.")
+        if length is not None and 0 < longest <= length // 2:
+            raise InputError(
+                f"The samples of {str(file)!r} have at most {longest:,} tokens, so they are not those of the length "
+                f"{length:,}. Check --lengths and the folder's name."
+            )
         cell = Cell(task, length or max(4096, 1 << (longest - 1).bit_length()), min(samples, len(found)))
         if twin := next((self._paths[c] for c in self.cells if (c.task, c.length) == (task, cell.length)), None):
             raise InputError(
@@ -138,6 +143,13 @@ class FromFiles:
         self.digests[f"{task} at {cell.length}"] = digest.hexdigest()
 
 
+def _sample_files(path: Path) -> list[Path]:
+    """RULER keeps its own predictions in `pred`, beside `data`, under the same names."""
+    if not path.is_dir():
+        return [path]
+    return [file for file in sorted(path.rglob("*.jsonl")) if "pred" not in file.relative_to(path).parts]
+
+
 def _is_length(name: str) -> bool:
     return name.isascii() and name.isdigit() and int(name) % 512 == 0 and 0 < int(name) <= 2**21
 
@@ -147,13 +159,15 @@ def _read(path: Path) -> tuple[list[Sample], int]:
     samples, longest = [], 0
     for number, row in enumerate(read_rows(path), 1):
         text, outputs, prefix = row.get("input"), row.get("outputs"), row.get("answer_prefix")
-        has_outputs = isinstance(outputs, list) and outputs and all(isinstance(o, str | int) for o in outputs)
+        has_outputs = isinstance(outputs, list) and outputs and all(map(is_answer, outputs))
         if not (isinstance(text, str) and text.strip() and has_outputs and isinstance(prefix, str | None)):
             raise InputError(
-                f"Sample {number} of {str(path)!r} needs a text `input` and a list `outputs`. Mend or remove it."
+                f"Sample {number} of {str(path)!r} needs a text `input`, and a list `outputs` with none blank. "
+                "Mend or remove it."
             )
         if prefix is None and (match := _PREFIX.search(text, text.rfind("\n") + 1)):  # as older files have it
             text, prefix = text[: match.start()], match[0]
         samples.append(Sample(text, prefix or "", tuple(map(str, outputs or ()))))
-        longest = max(longest, row["length"]) if isinstance(row.get("length"), int) else longest
+        if stated := re.fullmatch(r"([0-9]{1,9})(?:\.0)?", str(row.get("length"))):
+            longest = max(longest, int(stated[1]))
     return samples, longest
