@@ -33,7 +33,7 @@ class LoadedRecords:
                 held = _Held(held.records, held.index, revision, held.size)
             else:
                 # First let go, as a load may fail.
-                self._held = held = _Held({id: held.records[id] for id in ids if id in held.records})
+                self._held = held = _Held({id: kept for id in ids if (kept := held.records.get(id))})
                 records = {id: held.records.get(id) or self.get(id) for id in ids}
                 index = Index(dict(records)) if ids else None
                 held = _Held(records, index, revision, index.nbytes() if index else 0)
@@ -42,11 +42,11 @@ class LoadedRecords:
         return held.index
 
     def release(self, erased: list[str]) -> None:
-        """Drop these writes. The index is built again when a prompt next needs it. Call it under the lock."""
+        """Drop these writes. The index is built again when a prompt next needs it."""
         records = self._held.records
         if found := records.keys() & erased:
             for id in found:
-                del records[id]
+                records.pop(id, None)
             self._held = _Held(records)
 
     def drop(self) -> None:

@@ -14,6 +14,21 @@ class Holder(Protocol):
     def drop(self) -> None:
         """Let go of the tensors. It takes no lock, and a call that is using them goes on."""
 
+    def release(self, erased: list[str]) -> None:
+        """Likewise, of those that were computed from these writes."""
+
+
+_holders: weakref.WeakSet[Holder] = weakref.WeakSet()  # of every store in this process
+_holders_lock = threading.Lock()
+
+
+def release_everywhere(erased: list[str]) -> None:
+    """Make every open session let go of these writes, as an idle one would not notice that they are gone."""
+    with _holders_lock:
+        holders = list(_holders) if erased else []
+    for holder in holders:
+        holder.release(erased)
+
 
 class Residency:
     def __init__(self, max_bytes: int = MAX_MEMORY) -> None:
@@ -26,6 +41,9 @@ class Residency:
     def use(self, holder: Holder, size: int) -> None:
         """Note that `holder` has `size` bytes, and drop the least recently used others until all fit."""
         key = weakref.ref(holder)
+        if size:
+            with _holders_lock:
+                _holders.add(holder)
         with self._lock:
             self._total += size - self._sizes.pop(key, 0)
             if size:
