@@ -1,7 +1,6 @@
 """What the long evaluations share: their options, YAML jobs, loading and progress."""
 
 import difflib
-import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,10 +39,14 @@ def _read_job(context: typer.Context, path: Path | None) -> Path | None:
             nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
             raise ConfigError(f"{str(path)!r} has no option `{key}`. Did you mean `{nearest}`?")
         if value is not None:
-            # No shell has seen these, so "~" is still to be expanded.
-            values = [os.path.expanduser(str(each)) for each in (value if isinstance(value, list) else [value])]
+            values = [_expanded(str(each)) for each in (value if isinstance(value, list) else [value])]
             context.default_map[name] = values if name == "files" else ",".join(values)
     return path
+
+
+def _expanded(value: str) -> str:
+    """No shell has seen a job's paths."""
+    return str(Path(value).expanduser()) if value.startswith("~/") else value
 
 
 Config = Annotated[

@@ -50,14 +50,16 @@ def locomo(
     models.quieten()
     fast, prompter = models.settings_for(model), Prompter(ttt.load_tokenizer(model), chat)
     settings: dict[str, Any] = {"benchmark": "locomo", "data": hashlib.sha256(ascii(talks).encode()).hexdigest()}
-    settings |= {"seed": seed, **prompter.settings(), "context": context_tokens, "shortcuts": shortcuts}
+    settings |= {"seed": seed, "chat": prompter.chat, "context": context_tokens, "shortcuts": shortcuts}
     talks = talks[:conversations]
     asked = locomo.chosen(talks, samples, seed)
 
     with shards.joined(out) as shard, Ledger(out, locomo.KEY, shard.rank).opened() as ledger:
         ledger.require(settings)
         lm = jobs.load(model, fast, models.placement(shard.device(device), dtype, attention), None, chosen)
-        ledger.require(settings := settings | provenance.identity(lm, prompter.tokenizer))
+        ledger.require(
+            settings := settings | provenance.identity(lm, prompter.tokenizer) | {"template": prompter.digest()}
+        )
         with jobs.progress(shard.rank == 0) as report:
             reader = locomo.Reader(lm, prompter, context_tokens, shortcuts)
             locomo.run(reader, talks, asked, chosen, ledger, shard, report)

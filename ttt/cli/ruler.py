@@ -68,13 +68,15 @@ def ruler(
     paths = {"essays": essays, "squad": squad, "hotpotqa": hotpotqa}
     source, origins, digests = _source(data, names, sizes, samples, seed, paths, prompter)
     tuning: dict[str, Any] = {"window": window, "learned_window": learned_window, "sentences": sentences}
-    settings: dict[str, Any] = {"benchmark": "ruler", "generated": data is None, "seed": seed, **prompter.settings()}
+    settings: dict[str, Any] = {"benchmark": "ruler", "generated": data is None, "seed": seed, "chat": prompter.chat}
     settings |= {"thinking": thinking, "yarn": yarn, "shortcuts": shortcuts, **tuning, **digests}
 
     with shards.joined(out) as shard, Ledger(out, job.KEY, shard.rank).opened() as ledger:
         ledger.require(settings)
         lm = jobs.load(model, fast, models.placement(shard.device(device), dtype, attention), yarn, chosen)
-        ledger.require(settings := settings | provenance.identity(lm, prompter.tokenizer))
+        ledger.require(
+            settings := settings | provenance.identity(lm, prompter.tokenizer) | {"template": prompter.digest()}
+        )
         if out is None:
             note("Nothing is saved. With --out DIR, a stopped job resumes.")
         answerer = Arms(lm, prompter, shortcuts=shortcuts, **tuning)

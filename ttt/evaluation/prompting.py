@@ -43,10 +43,9 @@ class Prompter:
         marks = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         return any(mark in empty and mark in text for mark in marks if mark != self.tokenizer.bos_token)
 
-    def settings(self) -> dict[str, Any]:
-        """What must not change while a job is resumed."""
-        template = self._templated("?", bool(self.thinking)) if self.chat else None
-        return {"chat": self.chat, "template": template and hashlib.sha256(template.encode()).hexdigest()[:16]}
+    def digest(self) -> str:
+        """Of what it puts around a text, which must not change while a job is resumed."""
+        return hashlib.sha256(repr(self.ids("?")).encode()).hexdigest()[:16]
 
     def allowance(self, answer_tokens: int) -> int:
         return answer_tokens + self.thinking
