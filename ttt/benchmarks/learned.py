@@ -83,7 +83,7 @@ class LearnedBench:
 
     @torch.no_grad()
     def _prefill(self, name: str, tokens: int, attention: str, repeats: int, **limit: float) -> Row:
-        ids, peaks = self._ids(tokens // self.scale), {}
+        ids, peaks = self._ids(tokens // self.scale), dict[str, int]()
         for model, key in zip(self._pair, ("peak_bytes", "baseline_peak_bytes"), strict=True):
             model.set_attn_implementation(attention)
             with measured(self.device) as cost:  # which also warms it up

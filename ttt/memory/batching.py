@@ -63,7 +63,7 @@ def _answers(
             ids = views.prompt_ids(prompt := require_text(prompt, "prompt"), chat)
             require_fits(lm, len(ids), max_new_tokens)
             view = views.at()
-            rows.append(_Row(prompt, ids, view, view.index and views.recorder()))
+            rows.append(_Row(prompt, ids, view, None if view.index is None else views.recorder()))
         probe = Probe(readers=_readers(rows, chat))
         new = continue_ids(lm, tokenizer, [row.ids for row in rows], probe, max_new_tokens, options | _UNBATCHED)
     texts = [new_text(tokenizer, row.ids, ids) for row, ids in zip(rows, new, strict=True)]
