@@ -25,7 +25,7 @@ def fixture_model():
     return ttt.patch(model, config), byte_tokenizer(adds_start=True)
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_it_opens_answers_replays_and_takes_new_writes(tmp_path, version):
     folder = ROOT / "tests/fixtures" / version
     expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))

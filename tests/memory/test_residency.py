@@ -28,12 +28,18 @@ def test_an_idle_session_lets_go_of_its_tensors_and_answers_the_same(tmp_path, m
     assert_identical(idle.deltas(PROMPT), before)
 
 
-def test_forgetting_reaches_an_idle_object_of_the_same_session(open_session):
+@pytest.mark.parametrize("how", ["forget", "no model", "delete", "branches"])
+def test_erasing_reaches_an_idle_object_of_the_same_session(open_session, store, how):
     idle, other = open_session(), open_session("other")
     for session in (idle, other):
         writes = [session.read("A text that is longer than a chunk."), session.remember(f"{PROMPT} 4821.")]
     gone, kept = [*tensors_of(other), weakref.ref(other.views.records(writes[1].id))], tensors_of(idle)
-    open_session("other").forget(writes)
+    if how == "delete":
+        store.delete("other")
+    elif how == "branches":
+        other.branch("fork").forget(writes, branches=True)
+    else:
+        (open_session if how == "forget" else store.session)("other").forget(writes)
     gc.collect()
     assert not any(reference() is not None for reference in gone)
     assert all(reference() is not None for reference in kept)

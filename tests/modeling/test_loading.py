@@ -156,3 +156,10 @@ def test_the_fingerprint_follows_the_weights_and_not_the_load_dtype(tmp_path):
         models[0].model.layers[1].mlp.up_proj.weight[3, 5] += 1
     assert fingerprint(models[0]) != shared
     assert fingerprint(ttt.load(tmp_path, rope_parameters={"rope_theta": 5e5})) != shared
+
+
+def test_a_training_runs_folder_names_its_checkpoint(tmp_path):
+    for name in ("final", "step-000002"):
+        stock().config.save_pretrained(tmp_path / name)
+    with pytest.raises(ttt.LoadError, match=r"no config\.json\. Name .*final"):
+        ttt.load(tmp_path)

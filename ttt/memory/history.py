@@ -9,6 +9,7 @@ from typing import Any
 from ttt.errors import ConfigError, InputError
 from ttt.memory.policy import Policy
 from ttt.memory.receipts import Found, Receipt, erase_copies, find
+from ttt.memory.residency import release_everywhere
 from ttt.storage import NOW, Journal, Point, Refusal, Snapshot, Tombstone, Write
 from ttt.text import normalised
 
@@ -61,7 +62,7 @@ class SessionHistory:
         if not isinstance(policy, Policy | None):
             raise ConfigError(f"Expected a `ttt.Policy`, or None for no limits; got {policy!r}.")
         self._journal.set_policy(None if policy is None else policy.to_json())
-        self._erased(self._journal.expired())
+        release_everywhere(self._journal.expired())
 
     def log(self, all: bool = False, *, at: Point = NOW) -> list[Write]:
         """The writes in force, oldest first; with `all`, the reverted and quarantined ones too.
@@ -136,7 +137,7 @@ class SessionHistory:
             own = [id for id in own if id not in left_behind]
         with journal.lock():
             forgotten, digest = journal.forget(own, cascade=cascade, dry_run=dry_run), journal.revision()
-            self._erased([] if dry_run else forgotten.erased)
+            release_everywhere([] if dry_run else forgotten.erased)
         copies = journal.copies([*dict.fromkeys([*forgotten.erased, *ids, *earlier])])
         others = erase_copies(copies, journal.relative, cascade=cascade, dry_run=dry_run) if branches else []
         return Receipt(
@@ -152,9 +153,6 @@ class SessionHistory:
     def export(self, file: str | os.PathLike[str]) -> None:
         """Write the whole session to one new file, for `Store.import_session`. `forget` cannot reach that file."""
         self._journal.export(Path(file).expanduser())
-
-    def _erased(self, ids: list[str]) -> None:
-        """Let go of what was computed from these writes. Without a model there is nothing."""
 
 
 def id_of(write: object) -> str:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ttt.errors import InputError
+from ttt.memory.residency import release_everywhere
 from ttt.storage import Forgotten, Journal, Refusal, StoreError, Write, parse_time
 from ttt.text import normalised
 
@@ -90,6 +91,7 @@ def erase_copies(
         with journal.lock():
             living = [id for id in ids if not journal.is_forgotten(id)]
             forgotten = journal.forget(living, cascade=cascade, dry_run=dry_run)
+            release_everywhere([] if dry_run else forgotten.erased)
             receipts.append(Receipt(forgotten.erased, forgotten.stale, name, journal.revision()))
     return receipts
 

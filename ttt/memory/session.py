@@ -206,9 +206,6 @@ class Session(SessionHistory):
         replayed, stale = ([id for id in receipt.stale if (id in in_force) == done] for done in (True, False))
         return replace(receipt, replayed=replayed, stale=stale, digest=self._journal.revision())
 
-    def _erased(self, ids: list[str]) -> None:
-        self.views.release(ids)
-
     def _keeps(self, keep_text: bool | None) -> bool:
         return self.keep_text if keep_text is None else keep_text
 

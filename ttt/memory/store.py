@@ -8,7 +8,7 @@ from ttt.memory import portable
 from ttt.memory.history import SessionHistory
 from ttt.memory.policy import Hook
 from ttt.memory.receipts import Receipt, erase_copies
-from ttt.memory.residency import MAX_MEMORY, Residency
+from ttt.memory.residency import MAX_MEMORY, Residency, release_everywhere
 from ttt.storage import Archive, Folder, Report, StoreError
 from ttt.storage.archive import MAX_BYTES
 
@@ -86,6 +86,7 @@ class Store:
             digest = self._folder.journal(name).revision()
         others = erase_copies(copies, self._folder.journal, cascade=True, dry_run=False) if branches else []
         self._folder.delete(name)
+        release_everywhere(ids)
         return Receipt(ids, [], name, digest, branches={} if branches else copies, branch_receipts=others)
 
     def expire(self) -> list[Receipt]:
@@ -95,6 +96,7 @@ class Store:
             try:
                 journal = self._folder.journal(name)
                 if erased := journal.expired():
+                    release_everywhere(erased)
                     receipts.append(Receipt(erased, [], name, journal.revision(), branches=journal.copies(erased)))
             except StoreError as error:  # one session's damage must not keep the others' writes alive
                 damage = damage or error

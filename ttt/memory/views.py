@@ -15,7 +15,7 @@ from ttt.memory.loaded import LoadedRecords
 from ttt.memory.prompts import chat_ids, continue_ids, new_text, plain_prompt_ids
 from ttt.memory.recalling import recall
 from ttt.memory.records import Recorder, Records
-from ttt.memory.residency import Residency, release_everywhere
+from ttt.memory.residency import Residency
 from ttt.memory.selection import Index
 from ttt.memory.statistics import Statistics
 from ttt.modeling.hooks import Probe
@@ -111,11 +111,6 @@ class Views:
             return deltas
         recorder = self.recorder()
         return plus(deltas, recorder.layer, recorder.merged(list(view.index.writes.values())))
-
-    def release(self, erased: list[str]) -> None:
-        """Drop what was computed from these writes, here and in every other open session."""
-        with self.journal.lock():
-            release_everywhere(erased)
 
 
 def plus(deltas: Mapping[int, Tensor], layer: int, delta: Tensor) -> dict[int, Tensor]:

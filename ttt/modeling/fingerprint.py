@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,7 +27,7 @@ def fingerprint(lm: Any, *, fast_weights: bool = False) -> str:
     Every weight is read once, and again only when a quick look says that one has changed.
     """
     modules = [(name, module) for name, module in lm.named_modules() if fast_weights or ".ttt_" not in name]
-    glance = [_glance(p) for _, module in modules for p in module.parameters(recurse=False)]
+    glance = _glance([p for _, module in modules for p in module.parameters(recurse=False)])
     known = _known.setdefault(lm, {})
     if fast_weights not in known or known[fast_weights][0] != glance:
         digest = hashlib.sha256()
@@ -44,12 +45,15 @@ def fingerprint(lm: Any, *, fast_weights: bool = False) -> str:
     return hashlib.sha256(described.encode()).hexdigest()
 
 
-def _glance(parameter: Tensor) -> tuple[object, ...]:
+def _glance(parameters: list[Tensor]) -> list[object]:
     """Changes when a parameter is replaced or edited. The samples catch edits made through `.data`."""
-    if parameter.is_meta:
-        return (tuple(parameter.shape),)
-    samples = parameter.detach().flatten()[:: max(parameter.numel() // 7, 1)]
-    return parameter.data_ptr(), 0 if parameter.is_inference() else parameter._version, samples.tolist()
+    seen: list[object] = []
+    samples = defaultdict(list)  # fetched together, as each fetch waits for a GPU
+    for p in parameters:
+        seen.append(tuple(p.shape) if p.is_meta else (p.data_ptr(), 0 if p.is_inference() else p._version))
+        if not p.is_meta:
+            samples[p.device, p.dtype].append(p.detach().flatten()[:: max(p.numel() // 7, 1)])
+    return [*seen, *(torch.cat(group).tolist() for group in samples.values())]
 
 
 def _weights(modules: list[nn.Module]) -> Iterator[Tensor]:

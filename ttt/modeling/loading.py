@@ -82,7 +82,9 @@ def load_config(name_or_folder: str | os.PathLike[str], **hub: Any) -> Any:
     """The checkpoint's config, without its weights. An unsupported architecture is refused."""
     name = os.fspath(name_or_folder)
     if Path(name).is_dir() and not Path(name, hub.get("subfolder") or "", "config.json").is_file():
-        raise LoadError(f"The folder {name!r} has no config.json. Name one that `save_pretrained` wrote.")
+        inner = sorted(Path(name).glob("*/config.json"), key=lambda path: (path.parent.name == "final", path))
+        wanted = repr(str(inner[-1].parent)) if inner else "one that `save_pretrained` wrote"
+        raise LoadError(f"The folder {name!r} has no config.json. Name {wanted}.")
     with _explained(name, "model"):
         require_family(PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type"))
         return AutoConfig.from_pretrained(name, **hub)

@@ -29,7 +29,7 @@ class Table:
 
 def tables(results: dict[str, Any]) -> Iterator[Table]:
     counts = sorted({row["samples"] for row in results["rows"] if row["status"] == "ok"})
-    each = f", {' to '.join(map(str, dict.fromkeys((counts[0], counts[-1]))))} samples a cell" if counts else ""
+    each = f", n = {' to '.join(map(str, dict.fromkeys((counts[0], counts[-1]))))} in each cell" if counts else ""
     yield _grid(f"Score, with its 95% interval{each}", results["rows"], results["means"], "score")
     if results["differences"]:
         title = "Paired difference on the same samples, with its 95% interval"
