@@ -1,6 +1,6 @@
 """Gain, peak memory and time per token of one long stream, against its own first 8,192 tokens.
 
-python benchmarks/long_stream.py BOOK [--model M] [--tokens 131072]
+python benchmarks/long_stream.py BOOK [--model M] [--tokens 131072] [--thorough]
 """
 
 import argparse
@@ -29,11 +29,12 @@ def main() -> None:
     parser.add_argument("file")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=131072)
+    parser.add_argument("--thorough", action="store_true", default=None)
     args = parser.parse_args()
     ids = ttt.encode(ttt.load_tokenizer(args.model), read_text(args.file), args.tokens + 1)
     if len(ids) <= args.tokens or args.tokens % BLOCK or args.tokens < 2 * BLOCK:
         parser.error(f"--tokens must be a multiple of {BLOCK}, from {2 * BLOCK} to the text's length.")
-    place, config = placement("auto", Precision.auto, "auto"), settings_for(args.model)
+    place, config = placement("auto", Precision.auto, "auto"), settings_for(args.model, thorough=args.thorough)
     model = load_patched(args.model, config, place)
 
     clock = time.process_time if place["device_map"] == "cpu" else time.perf_counter
