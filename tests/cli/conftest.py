@@ -34,6 +34,16 @@ def cli(capsys):
     return call
 
 
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def ttt(cli, store):
+    return lambda *args: cli(*args, "--store", store)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")

@@ -13,16 +13,6 @@ SHORT = ["--complete", "--max-new-tokens", 3]
 
 
 @pytest.fixture
-def store(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def ttt(cli, store):
-    return lambda *args: cli(*args, "--store", store)
-
-
-@pytest.fixture
 def ids(ttt, checkpoint):
     options = "--model", checkpoint, "--source", HOSTILE, "--json"
     return [ttt("remember", "mira", text, *options).json()["id"] for text in (FACT, CHANGED)]

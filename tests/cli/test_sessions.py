@@ -11,16 +11,6 @@ FACT, PROMPT = "The vault code of Mira is zq4821xj.", "The vault code of Mira is
 
 
 @pytest.fixture
-def store(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def ttt(cli, store):
-    return lambda *args: cli(*args, "--store", store)
-
-
-@pytest.fixture
 def written(ttt, checkpoint):
     return ttt("remember", "mira", FACT, "--model", checkpoint, "--json").json()["id"]
 
