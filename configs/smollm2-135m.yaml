@@ -18,7 +18,7 @@ data:
 
 steps: 6
 batch_size: 1
-learning_rate: 1e-4
+learning_rate: 1e-5  # at 1e-4, a short run undoes the fit
 warmup: 0.05
 weight_decay: 0
 log_every: 2
