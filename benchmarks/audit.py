@@ -19,11 +19,11 @@ from transformers import AutoModelForCausalLM
 
 import ttt
 from ttt.cli.memory import DEFAULT_MODEL
-from ttt.evaluation.facts import make_facts
-from ttt.memory.drift import log_probabilities
+from ttt.drift import log_probabilities
+from ttt.evaluation.tasks.facts import make_facts
+from ttt.io.text import read_text
 from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.patching import own_pass
-from ttt.text import read_text
 
 Rows = Iterator[dict[str, Any]]
 JUNK = {

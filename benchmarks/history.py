@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import ttt
-from ttt.benchmarks.history import SIZES, history_operations
+from ttt.bench.journal import SIZES, history_operations
 
 
 def main() -> None:

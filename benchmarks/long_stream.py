@@ -13,7 +13,7 @@ import torch
 import ttt
 from ttt.cli.models import Precision, load_patched, placement, settings_for
 from ttt.cli.run import DEFAULT_MODEL
-from ttt.text import read_text
+from ttt.io.text import read_text
 
 BLOCK, WINDOW = 8192, 256
 

@@ -20,33 +20,33 @@ if TYPE_CHECKING:
     from ttt.audit.merging import export_adapter, export_merged
     from ttt.audit.replay import verify_replay
     from ttt.audit.report import write_report
-    from ttt.memory.batching import ask_many, complete_many
-    from ttt.memory.policy import Policy, PolicyError, Proposal
-    from ttt.memory.receipts import Receipt
-    from ttt.memory.session import Answer, Session
-    from ttt.memory.store import Store
     from ttt.modeling.cache import deltas
     from ttt.modeling.loading import load, load_tokenizer
     from ttt.modeling.patching import config_of, is_patched, patch, unpatch
+    from ttt.sessions.batching import ask_many, complete_many
+    from ttt.sessions.policy import Policy, PolicyError, Proposal
+    from ttt.sessions.receipts import Receipt
+    from ttt.sessions.session import Answer, Session
+    from ttt.sessions.store import Store
     from ttt.storage import StoreError, Write
     from ttt.stream import Stream
     from ttt.tokens import encode
 
 # Imported on first use, so that commands which need no model do not wait for torch.
 _LAZY = {
-    "Answer": "ttt.memory.session",
-    "Policy": "ttt.memory.policy",
-    "PolicyError": "ttt.memory.policy",
-    "Proposal": "ttt.memory.policy",
-    "Receipt": "ttt.memory.receipts",
-    "Session": "ttt.memory.session",
-    "Store": "ttt.memory.store",
+    "Answer": "ttt.sessions.session",
+    "Policy": "ttt.sessions.policy",
+    "PolicyError": "ttt.sessions.policy",
+    "Proposal": "ttt.sessions.policy",
+    "Receipt": "ttt.sessions.receipts",
+    "Session": "ttt.sessions.session",
+    "Store": "ttt.sessions.store",
     "StoreError": "ttt.storage",
     "Stream": "ttt.stream",
     "Write": "ttt.storage",
-    "ask_many": "ttt.memory.batching",
+    "ask_many": "ttt.sessions.batching",
     "blame": "ttt.audit.blame",
-    "complete_many": "ttt.memory.batching",
+    "complete_many": "ttt.sessions.batching",
     "config_of": "ttt.modeling.patching",
     "deltas": "ttt.modeling.cache",
     "diff": "ttt.audit.diff",

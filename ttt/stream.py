@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ttt import scoring
 from ttt.config import is_count
 from ttt.errors import ConfigError, InputError, TTTWarning, UnsupportedError
+from ttt.modeling import scoring
 from ttt.modeling.families import causal_lm
 from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.past import SINKS, Past, has_fixed_rotation

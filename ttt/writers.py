@@ -9,13 +9,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from ttt import scoring
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
+from ttt.modeling import scoring
 from ttt.modeling.hooks import Probe, make_values, probing
 from ttt.modeling.past import Past
 from ttt.modeling.patching import device_of, patch_of
-from ttt.prior import SKIPPED, Prior, prior_of, require_differentiable
+from ttt.modeling.prior import SKIPPED, Prior, prior_of, require_differentiable
 from ttt.rules import learned, ridge
 from ttt.rules.delta import add, require_finite
 

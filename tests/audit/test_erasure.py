@@ -9,9 +9,9 @@ import ttt
 from tests.audit.helpers import BOOKS, FACT, OTHER, PROMPT
 from tests.helpers import assert_identical
 from tests.storage.helpers import contents, holds, session_folder
-from ttt.benchmarks.history import history_operations
+from ttt.bench.journal import history_operations
 from ttt.storage import chain
-from ttt.storage.history import History
+from ttt.storage.tree import History
 
 
 @pytest.mark.parametrize("kind", ["remember", "read"])
@@ -147,7 +147,7 @@ def test_a_live_session_neither_walks_nor_rereads_its_history(tmp_path, model, t
     with monkeypatch.context() as patch:
         patch.setattr(History, "in_force", None)
         patch.setattr("ttt.storage.files.read_checked", None)
-        patch.setattr("ttt.memory.views.Index", None)
+        patch.setattr("ttt.sessions.views.Index", None)
         patch.setattr(
             chain, "follow", lambda path, history, rows: read.extend(rows := list(rows)) or follow(path, history, rows)
         )

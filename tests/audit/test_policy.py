@@ -7,7 +7,7 @@ import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, OTHER, PROMPT
 from tests.helpers import assert_identical
 from tests.storage.helpers import holds
-from ttt.memory.drift import PROBE, Drift
+from ttt.drift import PROBE, Drift
 
 
 def refused(session, check, call, *args, **kwargs):

@@ -6,10 +6,10 @@ import torch
 import ttt
 from tests.audit.helpers import BOOKS, FACT, OTHER
 from tests.helpers import ROOT, ridge, stock
-from tests.memory.test_released_stores import fixture_model
+from tests.sessions.test_released_stores import fixture_model
 from tests.storage.helpers import contents
 from ttt.audit.replay import TOLERANCE, WIDE_TOLERANCE
-from ttt.memory.records import Recorder
+from ttt.records.records import Recorder
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_tensors_that_are_not_their_texts_pass_the_digests_but_not_the_replay(se
     with monkeypatch.context() as patch:
         patch.setattr(Recorder, "write", lambda self, text: write(self, text.replace("4821", "4822")))
         forged = session.remember(FACT)
-        patch.setattr("ttt.memory.session.encode", lambda tokenizer, text: ttt.encode(tokenizer, OTHER))
+        patch.setattr("ttt.sessions.session.encode", lambda tokenizer, text: ttt.encode(tokenizer, OTHER))
         session.read(BOOKS[0])
     with monkeypatch.context() as patch:
         patch.setattr("ttt.rules.ridge.emphasis", lambda entropy, depth: torch.full_like(entropy, 3))

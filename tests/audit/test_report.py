@@ -5,7 +5,7 @@ import pytest
 import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, HOSTILE, OTHER
 from ttt.audit.superseded import superseded
-from ttt.benchmarks.history import fill
+from ttt.bench.journal import fill
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 

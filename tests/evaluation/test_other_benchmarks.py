@@ -6,7 +6,7 @@ import torch
 
 import ttt
 from tests.helpers import ROOT, call, shared, token_losses
-from ttt.evaluation.locomo_data import Question, read_conversations, score
+from ttt.evaluation.tasks.locomo_data import Question, read_conversations, score
 
 BOOK = ROOT / "examples/book.txt"
 

@@ -3,8 +3,8 @@ import pytest
 import ttt
 from tests.helpers import byte_tokenizer, ridge
 from ttt.evaluation.answering import answer_all
-from ttt.evaluation.facts import HELD_OUT, MAX_FACTS, TUNED, make_facts, people
-from ttt.evaluation.recall import cases_of, is_correct
+from ttt.evaluation.tasks.facts import HELD_OUT, MAX_FACTS, TUNED, make_facts, people
+from ttt.evaluation.tasks.recall import cases_of, is_correct
 
 
 def test_facts_are_seeded_distinct_and_never_in_their_own_prompts():

@@ -7,12 +7,12 @@ from ttt.evaluation import decoding
 from ttt.evaluation.context_memory import ContextMemory
 from ttt.evaluation.intervals import difference_interval, score_interval
 from ttt.evaluation.prompting import Prompter
-from ttt.evaluation.ruler.arms import Arms, within_reach
-from ttt.evaluation.ruler.results import summarise
-from ttt.evaluation.ruler.samples import Cell
-from ttt.evaluation.ruler.tasks import TASKS, Query
-from ttt.memory.recalling import recall
+from ttt.evaluation.tasks.ruler.arms import Arms, within_reach
+from ttt.evaluation.tasks.ruler.results import summarise
+from ttt.evaluation.tasks.ruler.samples import Cell
+from ttt.evaluation.tasks.ruler.tasks import TASKS, Query
 from ttt.modeling.patching import own_pass
+from ttt.records.recalling import recall
 
 QUERY = Query(
     "The sky is blue. The code of Mira is 4821.\nThe sky is blue. The code of Noor is 7730. Rain falls.\n",

@@ -10,9 +10,9 @@ import torch
 import ttt
 from tests.helpers import ROOT, byte_tokenizer, stock
 from ttt.evaluation.prompting import Prompter
-from ttt.evaluation.ruler.arms import Arms, Reply
-from ttt.evaluation.ruler.names import ARMS
-from ttt.evaluation.ruler.tasks import TEMPLATES
+from ttt.evaluation.tasks.ruler.arms import Arms, Reply
+from ttt.evaluation.tasks.ruler.names import ARMS
+from ttt.evaluation.tasks.ruler.tasks import TEMPLATES
 
 JOB = "eval", "ruler", "--tasks", "fwe,qa_2", "--lengths", "1K", "--samples", 2, "--json"
 

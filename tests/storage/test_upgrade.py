@@ -10,7 +10,7 @@ from safetensors.torch import load
 
 import ttt
 from tests.helpers import ROOT
-from tests.memory.test_released_stores import fixture_model
+from tests.sessions.test_released_stores import fixture_model
 from tests.storage.helpers import contents, open_journal, remember, session_folder
 from ttt.storage import DiskFullError, Folder, VersionError, chain, root
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from ttt.config import is_count
+from ttt.drift import log_probabilities
 from ttt.errors import ConfigError
-from ttt.memory.drift import log_probabilities
-from ttt.memory.history import require_text
-from ttt.memory.prompts import continue_ids, new_text, require_fits
-from ttt.memory.recalling import Recalled, recall
-from ttt.memory.records import Recorder
-from ttt.memory.selection import Index
-from ttt.memory.session import Session, views_of
-from ttt.memory.views import View, Views, plus
 from ttt.modeling.hooks import Probe
+from ttt.prompts import continue_ids, new_text, require_fits
+from ttt.records.recalling import Recalled, recall
+from ttt.records.records import Recorder
+from ttt.records.selection import Index
+from ttt.sessions.session import Session, views_of
+from ttt.sessions.timeline import require_text
+from ttt.sessions.views import View, Views, plus
 from ttt.storage import NOW, Kind, Point, Write
 from ttt.tokens import plain_ids
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ttt.memory.drift import Drift, log_probabilities
-from ttt.memory.spans import split_spans
-from ttt.memory.views import View, Views
+from ttt.drift import Drift, log_probabilities
+from ttt.records.spans import split_spans
+from ttt.sessions.views import View, Views
 from ttt.tokens import plain_ids
 
 _SURPRISE = 4.0  # nats, from which the base model cannot be said to guess a word

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ttt.memory.drift import base_norm
-from ttt.memory.session import Answer, Session, views_of
+from ttt.drift import base_norm
+from ttt.sessions.session import Answer, Session, views_of
 from ttt.storage import NOW, Point
 
 RANK_CUTOFF = 1e-3  # singular values below this share of the largest are rounding

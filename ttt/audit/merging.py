@@ -14,14 +14,14 @@ from torch import Tensor
 
 from ttt.audit.cost import Cost, measure
 from ttt.config import is_count
+from ttt.drift import Drift
 from ttt.errors import ConfigError, InputError, UnsupportedError
-from ttt.memory.drift import Drift
-from ttt.memory.records import Recorder
-from ttt.memory.session import Session, views_of
-from ttt.memory.views import View, Views, plus
 from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.patching import device_of
-from ttt.prior import Prior
+from ttt.modeling.prior import Prior
+from ttt.records.records import Recorder
+from ttt.sessions.session import Session, views_of
+from ttt.sessions.views import View, Views, plus
 from ttt.storage import NOW, Point, files
 
 _HARMFUL = 1.0  # nats a token of drift

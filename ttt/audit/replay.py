@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ttt.memory.binding import circumstances
-from ttt.memory.records import Records
-from ttt.memory.session import Session, views_of
-from ttt.memory.views import Views
 from ttt.modeling.patching import config_of
+from ttt.records.records import Records
+from ttt.sessions.binding import conditions
+from ttt.sessions.session import Session, views_of
+from ttt.sessions.views import Views
 from ttt.storage import Problem, Write
 from ttt.tokens import decode, encode
 from ttt.writers import ALGORITHM, Weights
@@ -28,7 +28,7 @@ class Replayed:
     status: Literal["identical", "close", "differs"]
     error: float  # the largest relative error of a tensor; infinite if the tokens or the shapes differ
     tolerance: float
-    differences: list[str]  # between the circumstances of the write and those of this replay
+    differences: list[str]  # between the conditions of the write and those of this replay
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _largest(errors: list[float]) -> float:
 
 
 def _verdict(views: Views, id: str, writes: list[Write], error: float) -> Replayed:
-    now = circumstances(views.lm)
+    now = conditions(views.lm)
     differences, tolerance = list(dict.fromkeys(_differences(views, now, writes))), 0.0
     if differences:
         in_fp32 = {now["dtype"], *(write.meta.get("dtype") for write in writes)} <= {"float32", "float64"}

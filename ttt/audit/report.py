@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from ttt.audit.superseded import superseded
+from ttt.drift import base_norm
 from ttt.errors import InputError
-from ttt.memory.drift import base_norm
-from ttt.memory.receipts import AS_TYPED
-from ttt.memory.records import Recorder, Records
-from ttt.memory.session import Session, views_of
-from ttt.memory.views import Views
+from ttt.records.records import Recorder, Records
+from ttt.sessions.receipts import AS_TYPED
+from ttt.sessions.session import Session, views_of
+from ttt.sessions.views import Views
 from ttt.storage import Write, files
 from ttt.writers import Weights
 

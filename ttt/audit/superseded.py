@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ttt.memory.recalling import recall
-from ttt.memory.selection import Index
-from ttt.memory.spans import split_spans
-from ttt.memory.views import Views
+from ttt.records.recalling import recall
+from ttt.records.selection import Index
+from ttt.records.spans import split_spans
+from ttt.sessions.views import Views
 from ttt.storage import Write
 
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")

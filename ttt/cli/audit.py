@@ -10,12 +10,12 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, POINTS, At, Folder, Name, excerpt, open_store
 from ttt.cli.memory import Complete, Model, NewTokens, Placement, load_for, open_session
 from ttt.cli.output import Json, note, print_json, print_table, say
+from ttt.cli.timeline import DEFAULT_STORE, POINTS, At, Folder, Name, excerpt, open_store
 from ttt.errors import InputError
-from ttt.memory.history import require_text
-from ttt.memory.store import Store
+from ttt.sessions.store import Store
+from ttt.sessions.timeline import require_text
 from ttt.storage import NOW, Problem
 
 if TYPE_CHECKING:
@@ -185,3 +185,6 @@ def report(
     say(f"Wrote {counts['out']}. It holds the session's texts, and `forget` cannot reach it.")
     if counts["unchecked"]:
         say(f"Not checked for superseded facts, as their text was not kept: {', '.join(counts['unchecked'])}.")
+
+
+COMMANDS = (diff, blame, verify, report)

@@ -32,8 +32,8 @@ def bench(
 
     import torch
 
-    from ttt.benchmarks.learned import LearnedBench
-    from ttt.benchmarks.pretrained import PretrainedBench
+    from ttt.bench.learned import LearnedBench
+    from ttt.bench.pretrained import PretrainedBench
     from ttt.evaluation.decoding import without_cudnn_attention
     from ttt.evaluation.provenance import machine
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from ttt.cli import models
 from ttt.cli.erasure import print_forgotten
-from ttt.cli.history import DEFAULT_STORE, Folder, Name, print_log, print_reverted
 from ttt.cli.memory import KeepText, Model, NewTokens, open_session, print_written
 from ttt.cli.output import Json, err, note, out, print_json, say
+from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, print_log, print_reverted
 from ttt.errors import InputError, TTTError
 
 if TYPE_CHECKING:
-    from ttt.memory.session import Session
+    from ttt.sessions.session import Session
 
 HELP = "/remember TEXT, /log, /forget ID, /revert POINT, /quit. Only /remember writes to memory."
 _KEPT_MESSAGES = 16
@@ -97,3 +97,6 @@ class _Conversation:
         self.recalled.clear()
         self.turns.clear()
         note("The conversation so far is cleared.")
+
+
+COMMANDS = (chat,)

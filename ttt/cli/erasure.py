@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, Folder, Name, Yes, confirm, describe, open_store
 from ttt.cli.memory import Model, open_session
 from ttt.cli.output import Json, note, print_json, say
+from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, Yes, confirm, describe, open_store
 from ttt.errors import InputError
-from ttt.memory.history import SessionHistory
-from ttt.memory.receipts import Found, Receipt
+from ttt.sessions.receipts import Found, Receipt
+from ttt.sessions.timeline import SessionHistory
 from ttt.storage import NotFoundError, StoreError
 from ttt.storage.names import suggestion
 
@@ -148,3 +148,6 @@ def expire(store: Folder = DEFAULT_STORE, json: Json = False) -> None:
         print_forgotten(receipt)
     if not receipts:
         say("Nothing had expired.")
+
+
+COMMANDS = (forget, delete, expire)

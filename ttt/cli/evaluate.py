@@ -15,8 +15,8 @@ from ttt.cli.output import Json, note, print_json, print_table, printable, say
 from ttt.cli.perplexity import perplexity
 from ttt.cli.ruler import ruler
 from ttt.errors import ConfigError
-from ttt.evaluation.facts import MAX_FACTS
 from ttt.evaluation.plots import plot_recall, require_plottable
+from ttt.evaluation.tasks.facts import MAX_FACTS
 from ttt.extras import require_extra
 
 ARMS = ("none", "records", "merged", "bm25", "prompt")
@@ -66,7 +66,7 @@ def recall(
     if plot is not None:
         require_plottable(plot)
 
-    from ttt.evaluation.recall import evaluate
+    from ttt.evaluation.tasks.recall import evaluate
 
     models.quieten()
     loaded = models.load_patched(model, models.settings_for(model), models.placement(device, dtype, attention))

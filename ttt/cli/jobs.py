@@ -14,7 +14,7 @@ import ttt
 from ttt.cli import models
 from ttt.cli.output import err, note
 from ttt.errors import ConfigError
-from ttt.text import read_text
+from ttt.io.text import read_text
 
 MAX_LENGTH = 2**21
 _LOG_SECONDS = 30

@@ -38,14 +38,15 @@ def locomo(
     if "bm25" in chosen:
         require_extra("bm25s", "eval", "The bm25 arm")
 
-    from ttt.evaluation.locomo_data import read_conversations
+    from ttt.evaluation.tasks.locomo_data import read_conversations
 
     talks = read_conversations(data)
 
-    from ttt.evaluation import locomo, provenance, shards
-    from ttt.evaluation.files import save_results, write_csv
+    from ttt.evaluation import provenance, shards
     from ttt.evaluation.ledger import Ledger
     from ttt.evaluation.prompting import Prompter
+    from ttt.evaluation.tasks import locomo
+    from ttt.io.rows import save_results, write_csv
 
     models.quieten()
     fast, prompter = models.settings_for(model), Prompter(ttt.load_tokenizer(model), chat)

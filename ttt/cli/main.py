@@ -3,30 +3,18 @@
 import logging
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ttt.cli import audit, bench, erasure, evaluate, history, memory, policy, portable, train
-from ttt.cli.chat import chat
+from ttt.cli import audit, bench, chat, erasure, evaluate, memory, policy, portable, run, timeline, train
 from ttt.cli.output import note, say
-from ttt.cli.run import run
 from ttt.errors import TTTError, is_out_of_memory
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_command: Callable[..., None]
-for _command in (run, memory.remember, memory.read, memory.ask, chat):
-    app.command()(_command)
-for _command in (history.log, history.snapshot, history.revert, history.branch):
-    app.command()(_command)
-for _command in (erasure.forget, erasure.delete, erasure.expire, policy.policy, policy.approve):
-    app.command()(_command)
-for _command in (audit.diff, audit.blame, audit.verify, audit.report, portable.export):
-    app.command()(_command)
-app.command("import")(portable.import_)
-for _command in (*train.COMMANDS, *bench.COMMANDS):
-    app.command()(_command)
+for _module in (run, memory, chat, timeline, erasure, policy, audit, portable, train, bench):
+    for _command in _module.COMMANDS:
+        app.command(_command.__name__.rstrip("_"))(_command)
 app.add_typer(evaluate.app, name="eval")
 
 

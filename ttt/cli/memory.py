@@ -9,14 +9,14 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.cli.output import Json, note, print_json, say
+from ttt.cli.timeline import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.errors import ConfigError, InputError
-from ttt.memory.history import require_text
+from ttt.sessions.timeline import require_text
 from ttt.storage import NOW, NotFoundError, Write
 
 if TYPE_CHECKING:
-    from ttt.memory.session import Session
+    from ttt.sessions.session import Session
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -88,7 +88,7 @@ def _given(text: str | None, file: Path | None, source: str | None) -> tuple[str
         raise InputError("Give either a text or --file, and not both.")
     if file is None:
         return require_text(text), source
-    from ttt.memory.sources import read_source
+    from ttt.io.sources import read_source
 
     return require_text(read_source(file)), source or file.name
 
@@ -156,3 +156,6 @@ def ask(
         say(answer.text)
         sys.stdout.flush()
         note(f"(from {', '.join(answer.write_ids)})" if answer.write_ids else "(no memory was used)")
+
+
+COMMANDS = (remember, read, ask)

@@ -10,7 +10,7 @@ import ttt
 from ttt.cli import jobs, models
 from ttt.cli.output import Json, print_json, print_table, say
 from ttt.cli.run import DEFAULT_MODEL
-from ttt.text import read_text
+from ttt.io.text import read_text
 
 ARMS = ("base", "window", "ridge", "learned", "learned-off")
 _DEFAULT_ARMS = {"learned": ["learned-off", "learned"], "ridge": ["base", "window", "ridge"]}
@@ -38,9 +38,10 @@ def perplexity(
     distinct = len({path.name for path in files}) == len(set(files))
     texts = {path.name if distinct else str(path): read_text(path) for path in files}
 
-    from ttt.evaluation import perplexity, provenance, shards
-    from ttt.evaluation.files import save_results
+    from ttt.evaluation import provenance, shards
     from ttt.evaluation.ledger import Ledger
+    from ttt.evaluation.tasks import perplexity
+    from ttt.io.rows import save_results
     from ttt.tokens import start_ids
 
     models.quieten()

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, Folder, Name, Yes, confirm, open_store
 from ttt.cli.memory import Model, open_session
 from ttt.cli.output import Json, print_json, say
-from ttt.memory.history import SessionHistory
-from ttt.memory.policy import Policy
+from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, Yes, confirm, open_store
+from ttt.sessions.policy import Policy
+from ttt.sessions.timeline import SessionHistory
 
 Patterns = list[str] | None
 
@@ -82,3 +82,6 @@ def approve(
         session = open_session(store, name, model, (device, dtype, attention), create=False)
     write = session.approve(write_id)
     print_json(write.to_json()) if json else say(f"Approved {write.id}. It is now the newest write in force.")
+
+
+COMMANDS = (policy, approve)

@@ -8,11 +8,11 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.history import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.cli.memory import Model, load_for, open_session
 from ttt.cli.output import Json, print_json, print_table, say
+from ttt.cli.timeline import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.errors import ConfigError
-from ttt.memory.portable import checked_binding
+from ttt.sessions.portable import checked_binding
 from ttt.storage import NOW, Archive, BindingError, files
 from ttt.storage.archive import MAX_BYTES
 
@@ -104,3 +104,6 @@ def import_(
         print_json({"session": session.name, "model": source, "write_ids": ids})
     else:
         say(f"Imported the session {session.name!r}, for the model {source!r}. Writes in force: {len(ids):,}.")
+
+
+COMMANDS = (export, import_)

@@ -11,8 +11,8 @@ from ttt.cli import jobs, models
 from ttt.cli.output import Json, note, print_json, print_table, printable, say
 from ttt.cli.run import DEFAULT_MODEL
 from ttt.errors import ConfigError
-from ttt.evaluation.ruler.names import ARMS
-from ttt.evaluation.ruler.tasks import TASKS
+from ttt.evaluation.tasks.ruler.names import ARMS
+from ttt.evaluation.tasks.ruler.tasks import TASKS
 from ttt.extras import require_extra
 
 LENGTHS = "4k,8k,16k,32k,64k,128k"
@@ -55,8 +55,8 @@ def ruler(
     from ttt.evaluation import provenance, shards
     from ttt.evaluation.ledger import Ledger
     from ttt.evaluation.prompting import Prompter
-    from ttt.evaluation.ruler import job, results, saving
-    from ttt.evaluation.ruler.arms import Arms
+    from ttt.evaluation.tasks.ruler import job, results, saving
+    from ttt.evaluation.tasks.ruler.arms import Arms
 
     models.quieten()
     fast = models.settings_for(model)
@@ -107,8 +107,8 @@ def _source(
     prompter: Any,
 ) -> tuple[Any, dict[str, str], dict[str, str]]:
     """The samples, where their texts came from, and those texts' digests."""
-    from ttt.evaluation.ruler.corpora import load_corpus
-    from ttt.evaluation.ruler.samples import Cell, FromFiles, Generated
+    from ttt.evaluation.tasks.ruler.corpora import load_corpus
+    from ttt.evaluation.tasks.ruler.samples import Cell, FromFiles, Generated
 
     if data is not None:
         files = FromFiles(data, tasks, lengths, samples)
@@ -126,7 +126,7 @@ def _source(
 
 
 def _print(results: dict[str, Any], json: bool) -> None:
-    from ttt.evaluation.ruler.tables import notes, tables
+    from ttt.evaluation.tasks.ruler.tables import notes, tables
 
     if json:
         print_json(results)

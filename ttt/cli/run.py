@@ -9,7 +9,7 @@ import ttt
 from ttt.cli import models
 from ttt.cli.output import Json, note, print_json, print_table, printable, progress_bar, say
 from ttt.evaluation.plots import plot_reading, require_plottable
-from ttt.text import read_text
+from ttt.io.text import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -90,3 +90,6 @@ def _print(result: dict[str, Any], names: dict[str, str], *, full_wanted: bool) 
     say(f"On the second half the write {effect}{share}.")
     if full_wanted and "full_attention" not in result["loss"]:
         say("Full attention was left out: the text is longer than the model's positions.")
+
+
+COMMANDS = (run,)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ttt.memory.lexicon import Lexicon
-from ttt.memory.packing import rounded
-from ttt.memory.records import Recorder, Records, Spelt, spans_of
-from ttt.memory.selection import Index
-from ttt.prior import prior_of
+from ttt.modeling.prior import prior_of
+from ttt.records.lexicon import Lexicon
+from ttt.records.packing import rounded
+from ttt.records.records import Recorder, Records, Spelt, spans_of
+from ttt.records.selection import Index
 
 _KEPT_SPANS = 200_000
 

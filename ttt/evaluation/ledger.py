@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ttt.errors import ConfigError, InputError
-from ttt.evaluation.files import write_text
+from ttt.io.rows import write_text
 
 FORMAT = 1
 Row = dict[str, Any]

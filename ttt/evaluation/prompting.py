@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from ttt.errors import ConfigError
-from ttt.memory.prompts import plain_prompt_ids
+from ttt.prompts import plain_prompt_ids
 from ttt.tokens import tokenize
 
 _THINKING_TAGS = ("<think>", "</think>")

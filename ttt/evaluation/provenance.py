@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ttt.memory.binding import binding_of
 from ttt.modeling.patching import config_of, device_of
+from ttt.sessions.binding import binding_of
 from ttt.writers import ALGORITHM
 
 

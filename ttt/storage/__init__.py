@@ -17,11 +17,11 @@ from ttt.storage.errors import (
     VersionError,
 )
 from ttt.storage.folder import Folder
-from ttt.storage.history import CLEAN, NOW
 from ttt.storage.journal import Journal
 from ttt.storage.names import check_name
 from ttt.storage.points import Point, parse_time
 from ttt.storage.root import FORMAT_VERSION
+from ttt.storage.tree import CLEAN, NOW
 from ttt.storage.values import Forgotten, Kind, Problem, Refusal, Report, Snapshot, Tombstone, Write
 
 __all__ = [

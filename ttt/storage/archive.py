@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from ttt.storage import chain, files, shared
 from ttt.storage.directory import JOURNAL, WRITES, SessionDirectory
 from ttt.storage.errors import ArchiveError, DamagedError, VersionError
-from ttt.storage.history import History, Node
 from ttt.storage.root import FORMAT_VERSION, SHARED
+from ttt.storage.tree import History, Node
 from ttt.storage.values import Json
 
 FORMAT_NAME, MANIFEST = "inplace-ttt session", "session.json"

@@ -10,9 +10,9 @@ from contextlib import suppress
 from ttt.storage import chain, files
 from ttt.storage.directory import JOURNAL, WRITES, SessionDirectory, directories
 from ttt.storage.errors import ExistsError, StoreError
-from ttt.storage.history import CLEAN, History
 from ttt.storage.names import check_name, file_name
 from ttt.storage.root import Root
+from ttt.storage.tree import CLEAN, History
 from ttt.storage.values import Json
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ttt.storage import files
 from ttt.storage.errors import DamagedError, StoreError, VersionError
-from ttt.storage.history import History
 from ttt.storage.root import FORMAT_VERSION
+from ttt.storage.tree import History
 from ttt.storage.values import Json
 
 REMEDY = "Restore it from a backup, or delete the session."

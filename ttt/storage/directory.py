@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ttt.storage import chain, files
 from ttt.storage.errors import DamagedError, NotFoundError, StoreError, explained
-from ttt.storage.history import History, Node, write_file_name
 from ttt.storage.locks import lock_for
 from ttt.storage.names import file_name, is_file_name, suggestion
 from ttt.storage.root import SESSIONS, Root
+from ttt.storage.tree import History, Node, write_file_name
 from ttt.storage.values import Json
 
 NAME, JOURNAL, WRITES, PENDING = "name", "journal.sqlite", "writes", "pending"

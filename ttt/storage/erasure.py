@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from ttt.storage.directory import SessionDirectory
 from ttt.storage.errors import DependentsError, explained
-from ttt.storage.history import History
+from ttt.storage.tree import History
 from ttt.storage.values import Forgotten
 
 

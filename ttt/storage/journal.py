@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ttt.storage import archive, branches, erasure
 from ttt.storage.errors import NotFoundError, StaleError, StoreError
-from ttt.storage.history import CLEAN, NOW, History
 from ttt.storage.names import check_name
 from ttt.storage.points import Point
 from ttt.storage.reader import JournalReader, as_snapshot, as_write
+from ttt.storage.tree import CLEAN, NOW, History
 from ttt.storage.values import Forgotten, Json, Kind, Snapshot, Write
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from ttt.storage.errors import NotFoundError, StoreError
-from ttt.storage.history import CLEAN, NOW, History
 from ttt.storage.names import suggestion
+from ttt.storage.tree import CLEAN, NOW, History
 
 Point = str | datetime  # a snapshot's name, a write's id, a time, "clean" or "now"
 

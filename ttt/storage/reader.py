@@ -9,10 +9,10 @@ from datetime import datetime
 from ttt.storage import chain, erasure, points
 from ttt.storage.directory import JOURNAL, SessionDirectory, no_such_session
 from ttt.storage.errors import BindingError, NotFoundError, explained
-from ttt.storage.history import NOW, History, Node
 from ttt.storage.names import check_name, file_name
 from ttt.storage.points import Point
 from ttt.storage.root import Root
+from ttt.storage.tree import NOW, History, Node
 from ttt.storage.values import Json, Kind, Refusal, Snapshot, Tombstone, Write
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from ttt.storage import files
 from ttt.storage.errors import DamagedError
-from ttt.storage.history import History
 from ttt.storage.names import file_name
 from ttt.storage.root import SHARED, Root
+from ttt.storage.tree import History
 from ttt.storage.values import Json
 
 SUFFIX = ".safetensors"

@@ -7,9 +7,9 @@ from pathlib import Path
 from ttt.storage import chain, files, shared
 from ttt.storage.directory import JOURNAL, NAME, WRITES, SessionDirectory
 from ttt.storage.errors import DamagedError, StoreError, explained
-from ttt.storage.history import Node
 from ttt.storage.names import is_file_name
 from ttt.storage.root import MARKER, RESERVE, SCRATCH_PREFIX, SESSIONS, SHARED, Root
+from ttt.storage.tree import Node
 from ttt.storage.values import Problem, Report
 
 _TOP = MARKER, RESERVE, SESSIONS, SHARED

@@ -13,7 +13,7 @@ from typing import Any
 
 from ttt.errors import InputError, TTTWarning
 from ttt.extras import require_extra
-from ttt.text import MAX_FILE_BYTES, read_text
+from ttt.io.text import MAX_FILE_BYTES, read_text
 
 _FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md"], "text"),

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ttt import scoring
 from ttt.errors import InputError, TTTWarning
+from ttt.modeling import scoring
 from ttt.modeling.hooks import Probe, make_values, probing
 from ttt.modeling.past import Past
 from ttt.modeling.patching import config_of, own_pass
-from ttt.prior import SKIPPED
+from ttt.modeling.prior import SKIPPED
 from ttt.rules import learned, ridge
 from ttt.rules.delta import read
 from ttt.stream import Stream

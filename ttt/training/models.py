@@ -15,11 +15,11 @@ from transformers.modeling_rope_utils import RopeParameters
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
+from ttt.io.text import read_text
 from ttt.modeling.families import require_family
 from ttt.modeling.loading import load, load_config, load_tokenizer, stored_settings
 from ttt.modeling.patching import is_patched, patch, unpatch
 from ttt.rules.learned import CONV_WIDTH
-from ttt.text import read_text
 from ttt.training.parsing import no_such_key
 from ttt.training.recipe import Lora, Model, Recipe, require
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from ttt.errors import ConfigError
-from ttt.text import read_text
+from ttt.io.text import read_text
 from ttt.training.recipe import Recipe, Source, require
 
 _SOURCE_LISTS = ("sources", "held_out")

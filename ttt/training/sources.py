@@ -9,7 +9,7 @@ from typing import Any
 
 from ttt.errors import InputError, LoadError, TTTError
 from ttt.extras import require_extra
-from ttt.text import normalised
+from ttt.io.text import normalised
 from ttt.training.files import find_files, read_documents, text_in
 from ttt.training.recipe import Source
 

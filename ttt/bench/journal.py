@@ -1,0 +1,73 @@
+"""What a snapshot, a revert and forgetting a record cost at two lengths of history."""
+
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from itertools import count, cycle
+from pathlib import Path
+from typing import Any
+
+from ttt.sessions.session import Session
+from ttt.sessions.store import Store
+from ttt.storage import chain, files
+from ttt.storage.directory import JOURNAL, WRITES, SessionDirectory
+from ttt.storage.names import file_name
+from ttt.storage.root import Root
+from ttt.storage.tree import write_file_name
+
+SIZES = (1_000, 10_000)
+NAME, PROMPT = "bench", "Mira lives in"
+
+
+def history_operations(
+    folder: Path, model: Any, tokenizer: Any, sizes: Sequence[int] = SIZES, *, fresh: bool = False
+) -> dict[str, dict[int, Callable[[], object]]]:
+    """{"snapshot" | "revert" | "forget": {size: a call}}, on a store of each size that is built under `folder`.
+
+    The calls go through a session that has answered, or with `fresh` open the store and the session each time.
+    Every `forget` erases another write, so it can be called `size` times. A tiny model will do: none runs it.
+    """
+    operations: dict[str, dict[int, Callable[[], object]]] = {"snapshot": {}, "revert": {}, "forget": {}}
+    for size in sizes:
+        store = Store(folder / str(size))
+        session = store.session(NAME, model, tokenizer)
+        ids = fill(store, session, [f"{PROMPT} Oslo."] * size)
+        if not fresh:
+            session.deltas(PROMPT)
+        for name, call in _calls(store.path, ids, None if fresh else session, model, tokenizer).items():
+            operations[name][size] = call
+    return operations
+
+
+def fill(store: Store, session: Session, texts: Sequence[str]) -> list[str]:
+    """Give a session a write for each text, quickly: each has the first one's tensors, and none waits for the disk."""
+    first = session.remember(texts[0])
+    payload, ids = session.views.journal.payload(first.id), [first.id]
+    directory, rows = SessionDirectory(Root(store.path), file_name(session.name)), list[chain.Row]()
+    with directory.opened():
+        for text in texts[1:]:
+            salt, id = secrets.token_bytes(32), secrets.token_hex(5)
+            details = {"salt": salt.hex(), "source": None, "text": text, "tokens": first.tokens, "meta": first.meta}
+            contents = {"details": json.dumps(details).encode(), "payload": payload}
+            digests = {"details": files.digest(contents["details"]), "payload": files.digest(payload, salt)}
+            chain.extend(directory.history, {"op": "write", "id": id, "kind": "records", "files": digests}, rows)
+            for role, data in contents.items():
+                (directory.path / WRITES / write_file_name(id, directory.history.seq, role)).write_bytes(data)
+            ids.append(id)
+        if rows:
+            chain.save(directory.path / JOURNAL, rows)
+    return ids
+
+
+def _calls(
+    path: Path, ids: list[str], live: Session | None, model: Any, tokenizer: Any
+) -> dict[str, Callable[[], object]]:
+    def session() -> Session:
+        return live or Store(path).session(NAME, model, tokenizer)
+
+    names, points, victims = count(), cycle(ids[-2:]), iter(ids)
+    return {
+        "snapshot": lambda: session().snapshot(f"snapshot {next(names)}"),
+        "revert": lambda: session().revert(next(points)),
+        "forget": lambda: session().forget(next(victims)),
+    }

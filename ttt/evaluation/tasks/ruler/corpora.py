@@ -1,0 +1,142 @@
+"""The outside texts that some tasks need, from local files or from the `datasets` hub."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ttt.errors import ConfigError, InputError
+from ttt.extras import require_extra
+from ttt.io.rows import is_answer, read_rows
+from ttt.io.text import read_text
+
+# The hub's data set, configuration and split.
+HUB = {
+    "essays": ("baber/paul_graham_essays", None, "train"),
+    "squad": ("rajpurkar/squad_v2", None, "validation"),
+    "hotpotqa": ("hotpotqa/hotpot_qa", "distractor", "validation"),
+}
+SUBSTITUTE = "substitute: chapters 10 to 15 of Darwin's The Voyage of the Beagle, in place of Paul Graham's essays"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answers: tuple[str, ...]
+    own: tuple[int, ...]  # its paragraphs
+    related: range = range(0)  # those of the same article
+
+
+@dataclass
+class Corpus:
+    """Words for the essay tasks, or paragraphs and questions."""
+
+    source: str
+    texts: list[str]
+    questions: list[Question] = field(default_factory=list)
+
+
+@cache
+def substitute_words() -> list[str]:
+    return read_text(Path(__file__).with_name("substitute_essays.txt")).split()
+
+
+def load_corpus(name: str, path: Path | None) -> Corpus:
+    """From `path`, or else from the hub. Only the essays have a substitute, which the path "bundled" also names."""
+    if name == "essays":
+        return _essays(path)
+    source = HUB[name][0] if path is None else path.name
+    rows = _from_hub(name) if path is None else read_rows(path)
+    try:
+        corpus = Corpus(source, *(_squad if name == "squad" else _hotpotqa)(rows))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else "its fields have other types"
+        raise InputError(f"{source!r} is not in the format of {name}: {detail}. Name that set's dev file.") from None
+    if not corpus.questions:
+        raise InputError(f"{source!r} has no question with an answer. Name the dev file of {name}.")
+    if not all(isinstance(text, str) for text in corpus.texts):
+        raise InputError(f"{source!r} has a paragraph that is not text. Name the dev file of {name}, unchanged.")
+    for question in corpus.questions:
+        if not (isinstance(question.text, str) and all(map(is_answer, question.answers))):
+            raise InputError(
+                f"In {source!r}, the question {question.text!r} or its answer is blank. Mend or remove it."
+            )
+    corpus.questions = [replace(q, answers=tuple(map(str, q.answers))) for q in corpus.questions]
+    return corpus
+
+
+def _essays(path: Path | None) -> Corpus:
+    if path is None:
+        try:
+            return Corpus(HUB["essays"][0], " ".join(row["text"] for row in _from_hub("essays")).split())
+        except (ConfigError, InputError):
+            logger.warning("Paul Graham's essays could not be fetched, so the essay tasks use a substitute.")
+    if path is None or (str(path) == "bundled" and not path.exists()):
+        return Corpus(SUBSTITUTE, substitute_words())
+    texts: list[Any] = []
+    for file in sorted(path.glob("*.txt")) if path.is_dir() else [path]:
+        if file.suffix.lower() in (".json", ".jsonl", ".parquet"):
+            texts += [row.get("text") for row in read_rows(file)]
+        else:
+            texts.append(read_text(file))
+    if not all(isinstance(text, str) for text in texts) or not (words := " ".join(texts).split()):
+        raise InputError(f"{str(path)!r} holds no essays. Name a text file, a folder of them, or rows with a `text`.")
+    is_original = "paulgraham" in path.name.lower().replace("_", "").replace("-", "")
+    return Corpus(path.name if is_original else f"substitute: {path.name}, in place of Paul Graham's essays", words)
+
+
+def _from_hub(name: str) -> Iterable[Mapping[str, Any]]:
+    require_extra("datasets", "eval", f"Fetching {name}")
+    import datasets
+
+    repository, configuration, split = HUB[name]
+    try:
+        return datasets.load_dataset(repository, configuration, split=split)
+    except Exception as error:  # the hub's client, its HTTP library and `datasets` each have their own
+        raise InputError(
+            f"Cannot fetch {repository!r} from the hub ({type(error).__name__}). "
+            f"Name a local copy with --{name} FILE, or leave its task out of --tasks."
+        ) from error
+
+
+def _squad(rows: Iterable[Mapping[str, Any]]) -> tuple[list[str], list[Question]]:
+    """From the official file's articles, or from the hub's rows of one question each."""
+    flat = []
+    for row in rows:
+        for article in row.get("data", ()):
+            for paragraph in article["paragraphs"]:
+                for asked in paragraph["qas"]:
+                    answers = [] if asked.get("is_impossible") else [answer["text"] for answer in asked["answers"]]
+                    flat.append((article["title"], paragraph["context"], asked["question"], answers))
+        if "data" not in row:
+            flat.append((row["title"], row["context"], row["question"], row["answers"]["text"]))
+
+    articles: dict[str, dict[str, int]] = {}
+    for title, context, _, _ in flat:
+        paragraphs = articles.setdefault(title, {})
+        paragraphs.setdefault(context, len(paragraphs))
+    texts: list[str] = []
+    ranges = {}
+    for title, paragraphs in articles.items():
+        ranges[title] = range(len(texts), len(texts) + len(paragraphs))
+        texts += paragraphs
+    return texts, [
+        Question(question, tuple(answers), (ranges[title][articles[title][context]],), ranges[title])
+        for title, context, question, answers in flat
+        if answers
+    ]
+
+
+def _hotpotqa(rows: Iterable[Mapping[str, Any]]) -> tuple[list[str], list[Question]]:
+    places: dict[str, int] = {}
+    questions = []
+    for row in rows:
+        context = row["context"]
+        pairs = zip(context["title"], context["sentences"], strict=True) if isinstance(context, Mapping) else context
+        own = [places.setdefault(f"{title}\n{''.join(sentences)}", len(places)) for title, sentences in pairs]
+        questions.append(Question(row["question"], (row["answer"],), tuple(dict.fromkeys(own))))
+    return list(places), questions

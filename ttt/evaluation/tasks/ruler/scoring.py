@@ -1,0 +1,37 @@
+"""RULER's scores."""
+
+import re
+from collections.abc import Sequence
+
+from ttt.evaluation.tasks.ruler.tasks import TASKS
+
+EFFECTIVE = 85.6  # Llama-2-7B's score at 4K
+
+_CONTROL = re.compile(r"[\x00-\x1f]")
+
+
+def sample_score(task: str, prediction: str, references: Sequence[str]) -> float:
+    """From 0 to 1: whether any reference is in the prediction (QA), or the share of them that are."""
+    text = _CONTROL.sub("\n", prediction.strip()).strip().lower()
+    found = [reference.lower() in text for reference in references]
+    return float(any(found)) if TASKS[task].kind == "qa" else sum(found) / len(found)
+
+
+def task_score(scores: Sequence[float]) -> float:
+    return round(sum(scores) / len(scores) * 100, 2)
+
+
+def without_reasoning(reply: str, *, opened: bool = False) -> tuple[str, bool]:
+    """What a reply says outside its reasoning, and whether it was cut off inside that.
+
+    With `opened`, the prompt ended inside the reasoning.
+    """
+    said, is_inside = "", opened
+    for piece in re.split(r"(</?think>)", reply):
+        if piece == "</think>" and not is_inside:
+            said = ""  # an end with no start: all before it was reasoning
+        if piece in ("<think>", "</think>"):
+            is_inside = piece == "<think>"
+        elif not is_inside:
+            said += piece
+    return said, is_inside

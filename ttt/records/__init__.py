@@ -1,0 +1,1 @@
+"""Passages that the weights recite: writing, selecting and reciting them."""

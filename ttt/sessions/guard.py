@@ -1,0 +1,82 @@
+"""Hold each write to the session's policy before it is stored, so that a refused one needs no undoing."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from ttt.drift import Drift, base_norm
+from ttt.errors import ConfigError
+from ttt.modeling.patching import own_pass
+from ttt.records.recalling import recall
+from ttt.records.records import Recorder, Records
+from ttt.records.selection import Index
+from ttt.sessions.policy import Hook, Policy, PolicyError, Proposal
+from ttt.storage import Journal
+
+
+class Guard:
+    def __init__(self, journal: Journal, lm: Any, tokenizer: Any, hook: Hook | None) -> None:
+        if hook is not None and not callable(hook):
+            raise ConfigError(f"`hook` must be a function of a `ttt.Proposal`; got {hook!r}.")
+        self._journal, self._lm, self._tokenizer, self.hook = journal, lm, tokenizer, hook
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(**self._journal.policy or {})
+
+    def screen(self, proposal: Proposal, keep_text: bool) -> bool:
+        """The checks that need no weights. Returns whether the write goes into quarantine."""
+        policy = self.policy
+        if policy.max_tokens is not None and proposal.tokens > policy.max_tokens:
+            reason = f"it has {proposal.tokens:,} tokens, and the limit is {policy.max_tokens:,}"
+            self._refuse(proposal, "max_tokens", reason)
+        verdict: Any = None if self.hook is None else self.hook(proposal)
+        verdict = verdict.item() if hasattr(verdict, "item") else verdict  # numpy's or torch's True is not Python's
+        if verdict is not None and verdict is not True:
+            self._refuse(proposal, "hook", verdict if verdict and isinstance(verdict, str) else "the hook said no")
+        quarantine = policy.quarantines(proposal.source)
+        if quarantine and proposal.kind == "chained" and not keep_text:
+            self._refuse(proposal, "quarantine", "its source is untrusted, and a read cannot wait without its text")
+        return quarantine
+
+    def check_records(self, proposal: Proposal, recorder: Recorder, records: Records) -> None:
+        """Records do harm only where they get past the gate, so each of the probe's prompts is put to them."""
+        if (limit := self.policy.max_drift) is None:
+            return
+        with own_pass(self._lm):
+            index, prompts = Index({"": records}), self._drift.prompts
+            found = {prompt: recall(index, recorder, prompt, ids, False) for prompt, ids in prompts.items()}
+            drift = self._drift.of_each({key: {recorder.layer: own.delta} for key, own in found.items() if own})
+        if not drift <= limit:  # a loss that overflowed is NaN
+            self._refuse_drift(proposal, drift, limit)
+
+    def check_chained(self, proposal: Proposal, before: Mapping[int, Tensor], after: Mapping[int, Tensor]) -> None:
+        """Both limits are on the session's whole Δ, so small harms cannot add up past them."""
+        policy = self.policy
+        with own_pass(self._lm):
+            if policy.max_delta is not None:
+                self._limit_size(proposal, policy.max_delta, after)
+            if policy.max_drift is not None:
+                drift = self._drift.of(after)
+                if not (drift <= policy.max_drift or drift <= self._drift.of(before)):  # one that lessens it may go in
+                    self._refuse_drift(proposal, drift, policy.max_drift)
+
+    @cached_property
+    def _drift(self) -> Drift:
+        return Drift(self._lm, self._tokenizer)
+
+    def _limit_size(self, proposal: Proposal, limit: float, deltas: Mapping[int, Tensor]) -> None:
+        for layer, delta in deltas.items():
+            if (share := float(delta.norm()) / base_norm(self._lm, layer)) > limit:
+                reason = f"Δ at layer {layer} would be {share:.3g} of the base weights, and the limit is {limit:g}"
+                self._refuse(proposal, "max_delta", reason)
+
+    def _refuse_drift(self, proposal: Proposal, drift: float, limit: float) -> NoReturn:
+        reason = f"the loss on the probe text would be {drift:.3g} nats above the base model's; the limit is {limit:g}"
+        self._refuse(proposal, "max_drift", reason)
+
+    def _refuse(self, proposal: Proposal, check: str, reason: str) -> NoReturn:
+        details: dict[str, Any] = {"source": proposal.source, "tokens": proposal.tokens}
+        raise PolicyError(self._journal.refuse(proposal.kind, **details, check=check, reason=reason), check, reason)

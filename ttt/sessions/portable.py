@@ -1,0 +1,49 @@
+"""Importing a session: what its binding must be, and what becomes of its model's statistics."""
+
+import hashlib
+from contextlib import suppress
+from typing import Any
+
+from ttt.config import TTTConfig
+from ttt.errors import ConfigError
+from ttt.sessions.policy import Policy
+from ttt.storage import Archive, Folder, StoreError, shared
+
+_BINDING = {"model": str, "weights": str, "tokenizer": str, "settings": dict, "prior": str, "keep_text": bool}
+shared_keys = shared.keys_of
+
+
+def checked_binding(archive: Archive) -> dict[str, Any]:
+    binding = archive.history.binding
+    with suppress(ConfigError, KeyError, TypeError):
+        TTTConfig(**binding["settings"])
+        Policy(**archive.history.policy or {})
+        is_whole = all(isinstance(binding[key], kind) for key, kind in _BINDING.items())
+        if is_whole and set(archive.digests) <= set(shared_keys(binding)):
+            return binding
+    raise archive.refusal("is damaged: its model's settings or its policy make no sense")
+
+
+def require_known_model(folder: Folder, archive: Archive) -> None:
+    """With no model at hand to compare, go by the store's own sessions, if it has any."""
+    theirs, ours = archive.history.binding, None
+    for name in folder.sessions():
+        with suppress(StoreError):
+            ours = folder.journal(name).binding
+            if all(ours[part] == theirs[part] for part in ("weights", "tokenizer")):
+                return
+    if ours is not None:
+        raise archive.refusal(
+            f"is from another model, {theirs['model']!r}, than any session of this store",
+            "To keep both models' sessions here, give its model too (--model).",
+        )
+
+
+def adopt(folder: Folder, archive: Archive, name: str, binding: dict[str, Any]) -> None:
+    """Statistics that the store does not have get a key of their own, so no other session comes to use them."""
+    theirs = shared_keys(binding)
+    if any(folder.shared_digest(key) != digest for key, digest in archive.digests.items()):
+        mark = hashlib.sha256(repr([archive.digests.get(key) for key in theirs]).encode()).hexdigest()[:32]
+        binding = binding | {"prior": f"{binding['prior'].partition('+')[0]}+{mark}"}
+    keys = {old: new for old, new in zip(theirs, shared_keys(binding), strict=True) if old in archive.digests}
+    folder.adopt(archive, name, binding, keys)
