@@ -17,6 +17,7 @@ from ttt.io.rows import write_text
 
 FORMAT = 1
 Row = dict[str, Any]
+_OLD_FILLER = "ad10122978faa1d1a1a5fb5dd29192a3190a770fe2e1b5c7508e21aac2fbe42c"  # its digest, as job.json has it
 
 
 class Ledger:
@@ -37,6 +38,11 @@ class Ledger:
             saved = self._saved_settings(path)
             changed = [f"{k} ({v!r}, not {saved[k]!r})" for k, v in given.items() if saved.get(k, v) != v]
             if changed and any(file.stat().st_size for file in self._files()):
+                if saved.get("essays") == _OLD_FILLER != given.get("essays", _OLD_FILLER):
+                    raise ConfigError(
+                        f"The job in {str(self.folder)!r} was begun with the filler that an earlier release bundled "
+                        "for the essays. Today's is another text, and the two must not be mixed. Use another --out."
+                    )
                 raise ConfigError(
                     f"{str(self.folder)!r} holds a job with other settings: {'; '.join(changed)}. "
                     "Use those settings to resume it, or another --out."

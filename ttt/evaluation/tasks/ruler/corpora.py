@@ -18,7 +18,7 @@ HUB = {
     "squad": ("rajpurkar/squad_v2", None, "validation"),
     "hotpotqa": ("hotpotqa/hotpot_qa", "distractor", "validation"),
 }
-SUBSTITUTE = "substitute: chapters 10 to 15 of Darwin's The Voyage of the Beagle, in place of Paul Graham's essays"
+SUBSTITUTE = "substitute: the prose of Python's language reference, in place of Paul Graham's essays"
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,11 @@ class Corpus:
 
 @cache
 def substitute_words() -> list[str]:
-    return read_text(Path(__file__).with_name("substitute_essays.txt")).split()
+    """The paragraphs of Python's `help()` topics that are sentences, and not code, grammar or tables."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n"))
+    return " ".join(dict.fromkeys(p for p in paragraphs if p[:1].isupper() and p.endswith((".", ":")))).split()
 
 
 def load_corpus(name: str, path: Path | None) -> Corpus:
