@@ -1,0 +1,59 @@
+"""What a write stores so that its passages can be found. Each row depends on its own passage alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ttt.records.encoder import Encoder
+from ttt.records.terms import hashes, terms
+
+
+@dataclass(frozen=True)
+class Entries:
+    words: Tensor  # salted hashes, passage after passage; sorted in each, so that they do not keep its word order
+    lengths: Tensor  # [passages], in words
+    embeddings: Tensor  # [passages, width], in 16 bits; the width is 0 with no encoder
+    encoder: str  # its name and revision, or ""
+    salt: str
+
+    @classmethod
+    def of(cls, passages: Sequence[str], encoder: Encoder | None, salt: str) -> "Entries":
+        hashed = [sorted(hashes(terms(passage), salt)) for passage in passages]
+        return cls(
+            torch.tensor([word for words in hashed for word in words], dtype=torch.int64),
+            torch.tensor([len(words) for words in hashed], dtype=torch.int64),
+            (encoder.passages(passages) if encoder and passages else torch.empty(len(passages), 0)).half(),
+            encoder.name if encoder else "",
+            salt,
+        )
+
+    @classmethod
+    def load(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> "Entries":
+        words, lengths, embeddings = (tensors[f"index.{name}"] for name in ("words", "lengths", "embeddings"))
+        return cls(words, lengths, embeddings, metadata["encoder"], metadata["salt"])
+
+    @classmethod
+    def join(cls, parts: Sequence["Entries"]) -> "Entries":
+        """The parts, which one selector described, one after another."""
+        return replace(
+            parts[0],
+            words=torch.cat([part.words for part in parts]),
+            lengths=torch.cat([part.lengths for part in parts]),
+            embeddings=torch.cat([part.embeddings for part in parts]),
+        )
+
+    def take(self, rows: Sequence[int]) -> "Entries":
+        each, rows = self.words.split(self.lengths.tolist()), list(rows)
+        words = torch.cat([self.words[:0], *(each[row] for row in rows)])
+        return replace(self, words=words, lengths=self.lengths[rows], embeddings=self.embeddings[rows])
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"index.words": self.words, "index.lengths": self.lengths, "index.embeddings": self.embeddings}
+
+    def metadata(self) -> dict[str, str]:
+        return {"encoder": self.encoder, "salt": self.salt}
+
+    def __len__(self) -> int:
+        return len(self.lengths)

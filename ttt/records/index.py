@@ -1,0 +1,120 @@
+"""The entries of the writes in force, in flat arrays that grow and shrink by write.
+
+No statistic is kept. A word's rarity is counted for each prompt, so a forgotten write leaves no trace in any score.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ttt.records.entries import Entries
+from ttt.records.terms import hashes
+
+_K1, _B = 1.5, 0.75  # BM25's usual constants
+
+
+@dataclass(frozen=True)
+class _Extent:
+    passages: int
+    words: int
+    salt: str
+
+
+class _Column:
+    """A flat array. A bytearray appends and deletes in place, with no copy of what it already holds."""
+
+    def __init__(self, dtype: type) -> None:
+        self.data, self._dtype = bytearray(), np.dtype(dtype)
+
+    def append(self, values: Tensor) -> None:
+        self.data += values.numpy().astype(self._dtype).tobytes()
+
+    def delete(self, start: int, count: int) -> None:
+        del self.data[start * self._dtype.itemsize : (start + count) * self._dtype.itemsize]
+
+    def view(self) -> NDArray[Any]:
+        """Do not keep it: the array cannot change its size while a view of it lives."""
+        return np.frombuffer(self.data, self._dtype)
+
+
+class Index:
+    """Passages are numbered by row, in the order in which they were added. `encoder` is whose embeddings count."""
+
+    def __init__(self, encoder: str, width: int) -> None:
+        self._encoder, self._width = encoder, width
+        self._extents: dict[str, _Extent] = {}
+        self._ages: dict[str, int] = {}
+        self._salts: Counter[str] = Counter()
+        self._words, self._lengths, self._embeddings = _Column(np.int64), _Column(np.int64), _Column(np.float32)
+
+    def __len__(self) -> int:
+        return len(self._lengths.view())
+
+    def nbytes(self) -> int:
+        return sum(len(column.data) for column in (self._words, self._lengths, self._embeddings))
+
+    def update(self, writes: Sequence[str], load: Callable[[str], Entries]) -> None:
+        self._ages = {write: age for age, write in enumerate(writes)}
+        if self._extents.keys() - self._ages.keys():
+            self._drop_the_rest()
+        for write in writes:
+            if write not in self._extents:
+                self._add(write, load(write))
+
+    def places(self) -> tuple[list[str], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        """The writes, and for each row: which of them has it, which passage it is there, and how many are older."""
+        writes = list(self._extents)
+        sizes = np.array([extent.passages for extent in self._extents.values()], np.int64)
+        owners = np.repeat(np.arange(len(writes)), sizes)
+        passages = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
+        ages = np.array([self._ages[write] for write in writes], np.int64)[owners]
+        return writes, owners, passages, ages.argsort(kind="stable").argsort()
+
+    def cosines(self, query: Tensor) -> NDArray[np.float32]:
+        """0 for a passage with no embedding."""
+        return self._embeddings.view().reshape(len(self), self._width) @ query.numpy()
+
+    def counts(self, terms: Sequence[str]) -> NDArray[np.float32]:
+        """How often each of these distinct terms stands in each passage: [terms, passages]."""
+        words, ends = self._words.view(), self._lengths.view().cumsum()
+        counts = np.zeros((len(terms), len(ends)), np.float32)
+        for salt in +self._salts:
+            for row, hashed in zip(counts, hashes(terms, salt), strict=True):
+                np.add.at(row, ends.searchsorted(np.flatnonzero(words == hashed), side="right"), 1)
+        return counts
+
+    def bm25(self, counts: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Each term's part of each passage's score, as Lucene computes it: [terms, passages]."""
+        lengths = self._lengths.view()
+        return rarities(counts)[:, None] * counts / (counts + _K1 * (1 - _B + _B * lengths / (lengths.mean() or 1)))
+
+    def _add(self, write: str, entries: Entries) -> None:
+        is_comparable = entries.encoder == self._encoder
+        self._embeddings.append(entries.embeddings if is_comparable else torch.zeros(len(entries), self._width))
+        self._words.append(entries.words)
+        self._lengths.append(entries.lengths)
+        self._extents[write] = _Extent(len(entries), len(entries.words), entries.salt)
+        self._salts[entries.salt] += 1
+
+    def _drop_the_rest(self) -> None:
+        row, word = len(self), len(self._words.view())
+        for write, extent in reversed(list(self._extents.items())):
+            row, word = row - extent.passages, word - extent.words
+            if write not in self._ages:
+                self._embeddings.delete(row * self._width, extent.passages * self._width)
+                self._words.delete(word, extent.words)
+                self._lengths.delete(row, extent.passages)
+                self._salts[extent.salt] -= 1
+                del self._extents[write]
+
+
+def rarities(counts: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Each term's inverse document frequency."""
+    having = (counts > 0).sum(1)
+    return np.log1p((counts.shape[1] - having + 0.5) / (having + 0.5))
