@@ -145,17 +145,17 @@ def test_stray_files_are_named_and_left(path, id):
 
 def test_a_newer_store_is_refused(path, journal, id):
     folder = Folder(path)
-    (path / "store.json").write_text('{"format": "inplace-ttt store", "version": 3}')
+    (path / "store.json").write_text('{"format": "inplace-ttt store", "version": 4}')
     before = contents(path)
     for call in (lambda: Folder(path), lambda: remember(journal, "a"), lambda: folder.delete("mira")):
-        with pytest.raises(VersionError, match=r"format 3.*Upgrade"):
+        with pytest.raises(VersionError, match=r"format 4.*Upgrade"):
             call()
     assert contents(path) == before
 
 
 def test_a_newer_journal_is_refused(path, id):
-    run_sql(path, "PRAGMA user_version = 3")
-    with pytest.raises(VersionError, match="format 3"):
+    run_sql(path, "PRAGMA user_version = 4")
+    with pytest.raises(VersionError, match="format 4"):
         open_journal(path)
 
 

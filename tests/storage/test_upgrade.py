@@ -1,4 +1,4 @@
-"""From format 1 to format 2."""
+"""From the released formats to the present one."""
 
 import json
 import shutil
@@ -6,18 +6,20 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from safetensors.torch import load
 
-import ttt
 from tests.helpers import ROOT
-from tests.sessions.test_released_stores import fixture_model
 from tests.storage.helpers import contents, open_journal, remember, session_folder
 from ttt.storage import DiskFullError, Folder, VersionError, chain, root
 
 
+@pytest.fixture(params=[1, 2])
+def old(request):
+    return request.param
+
+
 @pytest.fixture
-def path(tmp_path):
-    return shutil.copytree(ROOT / "tests/fixtures/v1/store", tmp_path / "store")
+def path(tmp_path, old):
+    return shutil.copytree(ROOT / f"tests/fixtures/v{old}/store", tmp_path / "store")
 
 
 def versions(path):
@@ -29,42 +31,37 @@ def versions(path):
     return found
 
 
-def test_reading_changes_nothing_and_erasing_keeps_the_format(path):
+def test_reading_changes_nothing_and_erasing_keeps_the_format(path, old):
     before, journal = contents(path), Folder(path).journal("mira")
-    assert [journal.payload(write.id) for write in journal.log(all=True)] and Folder(path).verify().ok
+    assert [journal.payload(write.id, ["*"]) for write in journal.log(all=True)] and Folder(path).verify().ok
     assert contents(path) == before
     journal.snapshot("old")
     journal.forget(journal.revert("clean"))
-    assert versions(path) == [1, 1, 1]
+    assert versions(path) == [old] * 3
 
 
-@pytest.mark.parametrize(("name", "expected"), [("mira", [2, 2, 1]), ("new", [2, 1, 1])])
-def test_a_write_upgrades_and_a_release_of_format_1_then_refuses(path, monkeypatch, name, expected):
-    old = {name: data for name, data in contents(path).items() if "writes/" in name}
+@pytest.mark.parametrize("name", ["mira", "new"])
+def test_a_write_upgrades_and_an_earlier_release_then_refuses(path, monkeypatch, name, old):
+    kept = {name: data for name, data in contents(path).items() if "writes/" in name}
     log = Folder(path).journal("mira").log(all=True)
     remember(open_journal(path, name), "new")
-    assert versions(path) == expected and old.items() <= contents(path).items()
+    assert versions(path) == [3, 3 if name == "mira" else old, old] and kept.items() <= contents(path).items()
     assert Folder(path).journal("mira").log(all=True)[: len(log)] == log and Folder(path).verify().ok
 
     upgraded = contents(path)
-    monkeypatch.setattr(root, "FORMAT_VERSION", 1)
-    with pytest.raises(VersionError, match=r"format 2.*Upgrade"):
+    monkeypatch.setattr(root, "FORMAT_VERSION", old)
+    with pytest.raises(VersionError, match=r"format 3.*Upgrade"):
         Folder(path)
     assert contents(path) == upgraded
 
 
-def test_a_quantised_record_makes_it_a_store_of_format_2(path):
-    write = ttt.Store(path).session("mira", *fixture_model()).remember("A new fact.")
-    assert "key_bits" in load(Folder(path).journal("mira").payload(write.id)) and versions(path) == [2, 2, 1]
-
-
-def test_an_upgrade_that_stops_halfway_is_finished_by_the_next_write(path, monkeypatch):
+def test_an_upgrade_that_stops_halfway_is_finished_by_the_next_write(path, monkeypatch, old):
     def full(*args, **kwargs):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(DiskFullError):
         patch.setattr(chain, "save", full)
         remember(open_journal(path), "lost")
-    assert versions(path) == [2, 1, 1] and Folder(path).verify().ok
+    assert versions(path) == [3, old, old] and Folder(path).verify().ok
     remember(open_journal(path), "kept")
-    assert versions(path) == [2, 2, 1]
+    assert versions(path) == [3, 3, old]

@@ -19,7 +19,7 @@ def checked_binding(archive: Archive) -> dict[str, Any]:
         TTTConfig(**binding["settings"])
         Policy(**archive.history.policy or {})
         is_whole = all(isinstance(binding[key], kind) for key, kind in _BINDING.items())
-        if is_whole and set(archive.digests) <= set(shared_keys(binding)):
+        if is_whole and set(archive.digests) <= set(shared.used_by(archive.history)):
             return binding
     raise archive.refusal("is damaged: its model's settings or its policy make no sense")
 
@@ -41,9 +41,9 @@ def require_known_model(folder: Folder, archive: Archive) -> None:
 
 def adopt(folder: Folder, archive: Archive, name: str, binding: dict[str, Any]) -> None:
     """Statistics that the store does not have get a key of their own, so no other session comes to use them."""
-    theirs = shared_keys(binding)
+    theirs = ours = binding["prior"]
     if any(folder.shared_digest(key) != digest for key, digest in archive.digests.items()):
-        mark = hashlib.sha256(repr([archive.digests.get(key) for key in theirs]).encode()).hexdigest()[:32]
-        binding = binding | {"prior": f"{binding['prior'].partition('+')[0]}+{mark}"}
-    keys = {old: new for old, new in zip(theirs, shared_keys(binding), strict=True) if old in archive.digests}
-    folder.adopt(archive, name, binding, keys)
+        mark = hashlib.sha256(repr(sorted(archive.digests.values())).encode()).hexdigest()[:32]
+        ours = f"{theirs.partition('+')[0]}+{mark}"
+    keys = {key: key.removesuffix(theirs) + ours for key in archive.digests}
+    folder.adopt(archive, name, binding | {"prior": ours}, keys)

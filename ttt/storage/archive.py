@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from ttt.storage import chain, files, shared
+from ttt.storage import chain, files, parts, shared
 from ttt.storage.directory import JOURNAL, WRITES, SessionDirectory
 from ttt.storage.errors import ArchiveError, DamagedError, VersionError
 from ttt.storage.root import FORMAT_VERSION, SHARED
@@ -31,7 +31,7 @@ def write(directory: SessionDirectory, file: Path) -> None:
     files.require_new(file, folder=False)
     directory.root.require_outside(file)
     shared.require_present(directory.root, history := directory.history)
-    found = {key: path for key in shared.keys_of(history.binding) if (path := shared.find(directory.root, key))}
+    found = {key: path for key in shared.used_by(history) if (path := shared.find(directory.root, key))}
     manifest = {
         "format": FORMAT_NAME,
         "version": FORMAT_VERSION,
@@ -128,7 +128,10 @@ class Archive:
         yield name, data
         for role, (name, digest) in node.files.items():
             if role != "details":
-                yield name, self._checked(bundle, f"{WRITES}/{name}", digest, bytes.fromhex(details["salt"]))
+                data = self._checked(bundle, f"{WRITES}/{name}", digest, bytes.fromhex(details["salt"]))
+                if (blocks := dict(details.get("blocks", {})).get(digest)) and blocks != parts.blocks_of(data):
+                    raise ValueError
+                yield name, data
 
     def _checked(self, bundle: zipfile.ZipFile, name: str, digest: str, salt: bytes = b"") -> bytes:
         if files.digest(data := _member(bundle, name), salt) != digest:

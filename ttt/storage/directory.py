@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ttt.storage import chain, files
+from ttt.storage import chain, files, parts
 from ttt.storage.errors import DamagedError, NotFoundError, StoreError, explained
 from ttt.storage.locks import lock_for
 from ttt.storage.names import file_name, is_file_name, suggestion
@@ -86,17 +86,25 @@ class SessionDirectory:
         return self.root.publish(self.path, build, unless=self.path.exists)
 
     def details(self, node: Node) -> Json:
-        """A write's salt, text, source, token count and meta."""
+        """A write's salt, text, source, token count and meta, and the digests of its large files' blocks."""
         return json.loads(self._read(node, "details", b""))
 
     def tensors(self, node: Node, role: str) -> bytes:
         return self._read(node, role, bytes.fromhex(self.details(node)["salt"]))
 
+    def reader(self, node: Node, role: str) -> parts.Read:
+        """Checked access to any range of a tensor file."""
+        details, (name, digest) = self.details(node), node.files[role]
+        if blocks := details.get("blocks", {}).get(digest):
+            return parts.checked_reader(self.path / WRITES / name, blocks, _remedy(node))
+        data = self._read(node, role, bytes.fromhex(details["salt"]))
+        return lambda start, stop: data[start:stop]
+
     def file(self, node: Node, role: str) -> bytes:
         return self._read(node, role, b"") if role == "details" else self.tensors(node, role)
 
-    def commit(self, entry: Json, contents: dict[str, bytes] | None = None, salt: str = "") -> None:
-        """Record `entry`, with new files for its write by role, and drop the states no longer needed."""
+    def commit(self, entry: Json, details: Json | None = None, tensors: dict[str, bytes] | None = None) -> None:
+        """Record `entry`, with its write's details and new tensor files by role. Drop the states no longer needed."""
         self._refresh()
         history, rows = self.history, list[chain.Row]()
         erasing, upgrading = entry["op"] == "forget", entry["op"] not in _KEEP_FORMAT
@@ -107,8 +115,8 @@ class SessionDirectory:
         try:
             files.write(self.path / PENDING, b"")
             files.sync(self.path)
-            if contents:
-                entry = entry | {"files": self._write(entry["id"], contents, bytes.fromhex(salt))}
+            if details is not None:
+                entry = entry | {"files": self._write(entry["id"], details, tensors or {})}
             obsolete = chain.extend(history, entry, rows)
             if unneeded := history.unneeded_states():
                 obsolete += chain.extend(history, {"op": "drop", "ids": unneeded}, rows)
@@ -145,18 +153,24 @@ class SessionDirectory:
 
     def _read(self, node: Node, role: str, salt: bytes) -> bytes:
         name, digest = node.files[role]
-        remedy = f"Restore it from a backup, or forget write {node.id}."
-        return files.read_checked(self.path.joinpath(WRITES, name), digest, remedy, salt)
+        return files.read_checked(self.path.joinpath(WRITES, name), digest, _remedy(node), salt)
 
-    def _write(self, id: str, contents: dict[str, bytes], salt: bytes) -> dict[str, str]:
+    def _write(self, id: str, details: Json, tensors: dict[str, bytes]) -> dict[str, str]:
+        """Write the new files, and return their digests by role. Details that have not changed keep their file."""
+        old = {role: digest for role, (_, digest) in node.files.items()} if (node := self.history.nodes.get(id)) else {}
+        digests = {role: files.digest(data, bytes.fromhex(details["salt"])) for role, data in tensors.items()}
+        blocks = details.get("blocks", {}) | {digests[role]: parts.blocks_of(data) for role, data in tensors.items()}
+        if blocks := {digest: blocks[digest] for digest in sorted((old | digests).values()) if blocks.get(digest)}:
+            details = details | {"blocks": blocks}
+        contents, text = dict(tensors), json.dumps(details, ensure_ascii=False).encode(errors="surrogatepass")
+        if (digest := files.digest(text)) != old.get("details"):  # the salt is in the text
+            contents["details"], digests["details"] = text, digest
         folder = self.path / WRITES
         files.make_folder(folder)
         for role, data in contents.items():
-            path = folder / write_file_name(id, self.history.seq + 1, role)
-            files.write(path, data)
+            files.write(folder / write_file_name(id, self.history.seq + 1, role), data)
         files.sync(folder)
-        # The details hold the salt, so their plain digest is a salted one.
-        return {role: files.digest(data, b"" if role == "details" else salt) for role, data in contents.items()}
+        return digests
 
     def _finish(self, obsolete: list[str]) -> None:
         for name in obsolete:
@@ -164,6 +178,10 @@ class SessionDirectory:
         if obsolete and (self.path / WRITES).is_dir():
             files.sync(self.path / WRITES)
         files.remove(self.path / PENDING)
+
+
+def _remedy(node: Node) -> str:
+    return f"Restore it from a backup, or forget write {node.id}."
 
 
 def directories(root: Root) -> list[SessionDirectory]:

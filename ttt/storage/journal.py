@@ -11,7 +11,7 @@ from ttt.storage.names import check_name
 from ttt.storage.points import Point
 from ttt.storage.reader import JournalReader, as_snapshot, as_write
 from ttt.storage.tree import CLEAN, NOW, History
-from ttt.storage.values import Forgotten, Json, Kind, Snapshot, Write
+from ttt.storage.values import KINDS, Forgotten, Json, Kind, Snapshot, Write
 
 
 class Journal(JournalReader):
@@ -29,18 +29,19 @@ class Journal(JournalReader):
         state: bytes | None = None,
         after: list[str] | None = None,
         quarantine: bool = False,
+        needs: Sequence[str] | None = None,
     ) -> Write:
         """Add a write at the head. It is on the disk, whole, when this returns.
 
-        Records have their keys and values as `payload`. A chained write has its token ids as `payload`
+        Records and documents have their tensors as `payload`. A chained write has its token ids as `payload`
         (None if they are not to be kept) and the dense weights after it as `state`; `after` lists
         the chained writes that it was computed from, oldest first. With `quarantine`, a write has no
-        state, and stays outside the tree until `approve`.
+        state, and stays outside the tree until `approve`. `needs` names the shared files that it depends on.
         """
-        if kind not in ("records", "chained"):
-            raise ValueError(f"The kind of a write is 'records' or 'chained', not {kind!r}.")
-        if kind == "records" and (payload is None or state is not None):
-            raise ValueError("Records need a payload, and have no state.")
+        if kind not in KINDS:
+            raise ValueError(f"The kind of a write is one of {KINDS}, not {kind!r}.")
+        if kind != "chained" and (payload is None or state is not None):
+            raise ValueError("Records and documents need a payload, and have no state.")
         if payload is None and state is None:
             raise ValueError("A chained write needs its token ids or its state.")
         if quarantine and state is not None:
@@ -54,8 +55,9 @@ class Journal(JournalReader):
             history = self._created()
             if chained:
                 self._require_chain(history.chain(history.head), after)
-            id = self._add("quarantine" if quarantine else "write", kind, details, tensors)
-            return as_write(history.nodes[id], json.loads(_encode(details)), in_force=not quarantine)
+            entry = {"op": "quarantine" if quarantine else "write", "kind": kind, "needs": needs}
+            id = self._add(entry, details, tensors)
+            return as_write(history.nodes[id], json.loads(json.dumps(details)), in_force=not quarantine)
 
     def approve(
         self, id: str, *, state: bytes | None = None, after: list[str] | None = None, meta: Json | None = None
@@ -64,11 +66,11 @@ class Journal(JournalReader):
         with self._open() as history:
             if (node := self._node(id)).status != "quarantined":
                 raise NotFoundError(f"Write {id} is not in quarantine. The log lists those that are.")
-            details, contents = self._directory.details(node), {}
+            details, tensors = self._directory.details(node), {}
             if state is not None:
                 self._require_chain(history.chain(history.head), after)
-                contents = {"state": state, "details": _encode(details | {"meta": details["meta"] | (meta or {})})}
-            self._directory.commit({"op": "approve", "id": id}, contents, details["salt"])
+                details["meta"], tensors["state"] = details["meta"] | (meta or {}), state
+            self._directory.commit({"op": "approve", "id": id}, details, tensors)
             return self._describe(node, True)
 
     def refuse(self, kind: Kind, *, source: str | None, tokens: int, check: str, reason: str) -> str:
@@ -76,7 +78,7 @@ class Journal(JournalReader):
         details = {"source": source, "text": None, "tokens": tokens, "meta": {"check": check, "reason": reason}}
         with self._open():
             self._created()
-            return self._add("refuse", kind, details, {})
+            return self._add({"op": "refuse", "kind": kind}, details, {})
 
     def set_policy(self, policy: Json | None) -> None:
         """Keep the session's policy. Of its keys, the store itself heeds `retention_days`."""
@@ -95,15 +97,11 @@ class Journal(JournalReader):
             if node is None or node.forgotten:
                 raise StaleError(f"Write {id} was erased while it was being replayed. Try again.")
             if node.kind != "chained":
-                raise ValueError(f"Write {id} holds records, which have no state.")
+                raise ValueError(f"Write {id} is no read, so it has no state.")
             self._require_chain(history.chain(node.base), after)
-            details, contents = self._directory.details(node), {}
-            if id in history.needed_states():
-                contents["state"] = state
-            if meta and (merged := details["meta"] | meta) != details["meta"]:
-                contents["details"] = _encode(details | {"meta": merged})
-            if contents:
-                self._directory.commit({"op": "replay", "id": id}, contents, details["salt"])
+            details, tensors = self._directory.details(node), {"state": state} if id in history.needed_states() else {}
+            if (merged := details["meta"] | (meta or {})) != details["meta"] or tensors:
+                self._directory.commit({"op": "replay", "id": id}, details | {"meta": merged}, tensors)
 
     def snapshot(self, name: str) -> Snapshot:
         """Name the present point."""
@@ -168,12 +166,11 @@ class Journal(JournalReader):
         """Refuse a place in the store for an export or a report."""
         self._directory.root.require_outside(target)
 
-    def _add(self, op: str, kind: Kind, details: Json, tensors: dict[str, bytes]) -> str:
-        history, salt = self._directory.history, secrets.token_hex(32)
+    def _add(self, entry: Json, details: Json, tensors: dict[str, bytes]) -> str:
+        history = self._directory.history
         while (id := secrets.token_hex(5)) in history.nodes or id in history.snapshots:
             pass
-        contents = {"details": _encode({"salt": salt} | details)} | tensors
-        self._directory.commit({"op": op, "id": id, "kind": kind}, contents, salt)
+        self._directory.commit(entry | {"id": id}, {"salt": secrets.token_hex(32)} | details, tensors)
         return id
 
     def _created(self) -> History:
@@ -188,7 +185,3 @@ class Journal(JournalReader):
                 f"The chained writes of session {self.name!r} changed while a new state was being "
                 "computed from them, so it was not kept. Try again."
             )
-
-
-def _encode(details: Json) -> bytes:
-    return json.dumps(details, ensure_ascii=False).encode(errors="surrogatepass")

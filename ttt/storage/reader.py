@@ -2,11 +2,11 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 
-from ttt.storage import chain, erasure, points
+from ttt.storage import chain, erasure, parts, points, shared
 from ttt.storage.directory import JOURNAL, SessionDirectory, no_such_session
 from ttt.storage.errors import BindingError, NotFoundError, explained
 from ttt.storage.names import check_name, file_name
@@ -87,6 +87,21 @@ class JournalReader:
                 return history.chain(point)
             return [id for id in history.in_force(point) if kind in (None, history.nodes[id].kind)]
 
+    def changes(self, held: Collection[str], at: Point = NOW) -> tuple[dict[str, Kind], list[str]]:
+        """What a holder of these records and documents must add, oldest first and with their kinds, and remove.
+
+        It reads no file. If `held` was right for any point, the added writes are newer than all that stay.
+        """
+        with self._open() as history:
+            kinds = {id: kind for id in self.ids(at=at) if (kind := history.nodes[id].kind) != "chained"}
+        known = set(held)
+        return {id: kind for id, kind in kinds.items() if id not in known}, [id for id in held if id not in kinds]
+
+    def depends_on(self, key: str) -> bool:
+        """Whether a write needs this shared file, which must then never be measured again."""
+        with self._open() as history:
+            return key in shared.needed_by(history)
+
     def log(self, all: bool = False, at: Point = NOW) -> list[Write]:
         """The writes in force, oldest first; with `all`, every other one too: reverted, later or quarantined."""
         with self._open() as history:
@@ -135,18 +150,22 @@ class JournalReader:
         with self._open() as history:
             return [self._describe(n, False) for n in history.living() if n.status == "quarantined"]
 
-    def payload(self, id: str) -> bytes:
+    def payload(self, id: str, only: Collection[str] | None = None, rows: slice | None = None) -> bytes:
+        """A write's tensors. With `only`, just those that match these names or patterns, such as "3.*", are read.
+
+        `rows` then cuts each of them along its first dimension. Whatever is read is checked against its digest.
+        """
         with self._open():
             node = self._node(id)
             if "payload" not in node.files:
                 raise NotFoundError(f"Write {id} cannot be replayed: its text was not kept. Read it again.")
-            return self._directory.tensors(node, "payload")
+            return self._tensors(node, "payload", only, rows)
 
-    def state(self, id: str) -> bytes | None:
-        """The dense state after a chained write, or None if it has to be replayed."""
+    def state(self, id: str, only: Collection[str] | None = None) -> bytes | None:
+        """The dense state after a chained write, or None if it has to be replayed. `only` is as for `payload`."""
         with self._open():
             node = self._node(id)
-            return self._directory.tensors(node, "state") if "state" in node.files else None
+            return self._tensors(node, "state", only) if "state" in node.files else None
 
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
@@ -185,6 +204,11 @@ class JournalReader:
         if node.forgotten:
             raise NotFoundError(f"Write {id} is already forgotten. The log lists the writes that remain.")
         return node
+
+    def _tensors(self, node: Node, role: str, only: Collection[str] | None, rows: slice | None = None) -> bytes:
+        if only is None:
+            return self._directory.tensors(node, role)
+        return parts.extract(self._directory.reader(node, role), only, rows)
 
     def _describe(self, node: Node, in_force: bool) -> Write:
         return as_write(node, self._directory.details(node), in_force)

@@ -11,7 +11,7 @@ from ttt.storage import files
 from ttt.storage.errors import DamagedError, DiskFullError, StoreError, VersionError, explained
 from ttt.storage.locks import lock_for
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_NAME = "inplace-ttt store"
 MARKER, RESERVE, SESSIONS, SHARED = "store.json", "reserve", "sessions", "shared"
 SCRATCH_PREFIX = ".ttt-scratch-"

@@ -13,18 +13,30 @@ SUFFIX = ".safetensors"
 _REMEDY = "Restore it from a backup: the model's sessions depend on it."
 
 
+def key_of(binding: Json, name: str) -> str:
+    """The key of one of a session's shared files, such as "prior" or "lexicon". Every key ends in the prior's."""
+    return binding["prior"] if name == "prior" else f"{name} of {binding['prior']}"
+
+
 def keys_of(binding: Json) -> tuple[str, str]:
     """The keys of a session's prior and of its lexicon."""
-    return binding["prior"], f"lexicon of {binding['prior']}"
+    return key_of(binding, "prior"), key_of(binding, "lexicon")
 
 
-def needed_by(history: History) -> tuple[str, ...]:
+def needed_by(history: History) -> list[str]:
     """The keys of the files without which the session's writes cannot be used."""
-    kinds = {node.kind for node in history.living() if node.status == "written"}
-    if not kinds or "prior" not in history.binding:
-        return ()
-    keys = keys_of(history.binding)
-    return keys if "records" in kinds else keys[:1] if history.binding["settings"]["rule"] == "ridge" else ()
+    if "prior" not in history.binding:
+        return []
+    unsaid = {"records": ["prior", "lexicon"], "chained": ["prior"] * (history.binding["settings"]["rule"] == "ridge")}
+    written = (node for node in history.living() if node.status == "written")
+    names = {name for node in written for name in (unsaid.get(node.kind, []) if node.needs is None else node.needs)}
+    return [key_of(history.binding, name) for name in sorted(names)]
+
+
+def used_by(history: History) -> list[str]:
+    """The keys of the files that an export takes along, if the store has them."""
+    names = {"prior", "lexicon"}.union(*(node.needs or () for node in history.living()))
+    return sorted(key_of(history.binding, name) for name in names)
 
 
 def require_present(root: Root, history: History) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from ttt.storage.values import Json, Kind
+from ttt.storage.values import KINDS, Json, Kind
 
 CLEAN, NOW = "clean", "now"
 SUFFIXES = {"details": "json", "payload": "payload.safetensors", "state": "state.safetensors"}
@@ -28,12 +28,13 @@ class Node:
     parent: str = CLEAN  # the point that it was written at
     base: str = CLEAN  # the last chained write in force at that point, or "clean"
     files: dict[str, tuple[str, str]] = field(default_factory=dict)  # role -> (file name, digest)
+    needs: list[str] | None = None  # the names of the shared files that it depends on; formats 1 and 2 did not say
     approved: str | None = None  # when, if it was in quarantine
     forgotten: str | None = None  # when
 
     @property
     def replayable(self) -> bool:
-        return self.kind == "records" or "payload" in self.files
+        return self.kind != "chained" or "payload" in self.files
 
 
 class History:
@@ -160,9 +161,10 @@ class History:
 
     def _add(self, entry: Json, status: Literal["quarantined", "refused"]) -> Node:
         id, kind = entry["id"], entry["kind"]
-        if not _ID.fullmatch(id) or id in self.nodes or kind not in ("records", "chained"):
+        if not _ID.fullmatch(id) or id in self.nodes or kind not in KINDS:
             raise ValueError(id)
-        node = self.nodes[id] = Node(id, kind, entry["time"], status)
+        needs = None if entry.get("needs") is None else [str(name) for name in entry["needs"]]
+        node = self.nodes[id] = Node(id, kind, entry["time"], status, needs=needs)
         heapq.heappush(self._ages, (_time(entry), id))
         self._attach(node, entry["files"])
         return node

@@ -2,9 +2,10 @@
 
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-Kind = Literal["records", "chained"]
+Kind = Literal["records", "document", "chained"]  # only a chained write (a read) depends on earlier ones
+KINDS: tuple[Kind, ...] = get_args(Kind)
 Json = dict[str, Any]
 
 
