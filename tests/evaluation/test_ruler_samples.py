@@ -133,7 +133,7 @@ def test_files_as_people_save_them(build, tmp_path):
     assert files.cells == [Cell("niah_single_1", 1024, 2)]
     assert files.sample(files.cells[0], 1) == sample
     (folder / "validation.jsonl").write_text(f"{old}\n{old[:-9]}")
-    with pytest.raises(ttt.InputError, match=r"Line 2 of .*validation.jsonl"):
+    with pytest.raises(ttt.InputError, match=r"validation.jsonl., line 2"):
         FromFiles(tmp_path, None, None, 500)
 
 

@@ -58,7 +58,7 @@ def test_every_format_gives_the_same_documents(tmp_path, streaming):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_lines_as_windows_saves_them(tmp_path, monkeypatch, encoding, is_large):
     if is_large:
-        monkeypatch.setattr("ttt.training.files.MAX_FILE_BYTES", 1)
+        monkeypatch.setattr("ttt.io.text.MAX_FILE_BYTES", 1)
     texts = [unicodedata.normalize("NFD", text).replace("\n", "\r\n") for text in TEXTS]
     lines = write_jsonl(tmp_path / "a.jsonl", texts).read_text(encoding="utf-8")
     (tmp_path / "a.jsonl").write_bytes(("\n" + lines).replace("\n", "\r\n\r\n").encode(encoding))
@@ -87,14 +87,14 @@ def test_a_data_set_that_datasets_loads_by_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a.jsonl', line 3: this is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a.jsonl', line 3: this is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', r"a.jsonl', line 2: there is no column `text`; it has `body`"),
         ("a.jsonl", b'{"text": "a"}\n{"text": [1]}', r"line 2: `text` holds list"),
         ("a.jsonl", b'{"text": "a"}\n"b"', r"line 2: expected an object"),
         ("a.jsonl", b'{"text": "\\ud800"}', r"line 1: `text` is not valid Unicode"),
         ("a.jsonl", b'{"text": ""}', r"a.jsonl' holds no document"),
         ("a.jsonl", b"", r"a.jsonl' holds no document"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{"text": "\xff"}'), r"line 2: this is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{"text": "\xff"}'), r"line 2: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], r"Cannot read .*a.jsonl.gz"),
         ("a.parquet", b"cut short", r"a.parquet' is not a whole Parquet file"),
         ("a.csv", b"text\na", r"format of .*a.csv' is unknown"),

@@ -1,26 +1,68 @@
-"""Rows from a user's JSON, JSON Lines or Parquet file, and rows to a CSV file."""
+"""The one reader of JSON, JSON Lines and Parquet files, and rows to a CSV file."""
 
 import csv
 import io
 import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ttt.errors import InputError
 from ttt.extras import require_extra
-from ttt.io.text import read_text
+from ttt.io.atomic import write_text
+from ttt.io.text import read_lines
 
-MAX_BYTES = 2**30  # 500 of RULER's samples at 256K tokens come to about 0.6 GB
+MAX_BYTES = 2**30  # of what is held whole. 500 of RULER's samples at 256K tokens come to about 0.6 GB
+
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is no reason to stop
+_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The objects in a file: one, a list of them, or one after another."""
-    rows = _parquet(path) if path.suffix.lower() == ".parquet" and path.is_file() else list(_json_values(path))
+def read_rows(path: Path, encoding: str | None = None) -> list[dict[str, Any]]:
+    """All the objects in a file: one, a list of them, or one after another."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{str(path)!r} is over the limit of {MAX_BYTES // 2**20} MiB. Split it into parts.")
+    rows = [row for _, row in each_row(path, encoding)]
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise InputError(f"{str(path)!r} must hold JSON objects, as a list or one on each line. Check the file.")
     return rows
+
+
+def each_row(path: Path, encoding: str | None = None, column: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Each row's place, such as "'a.jsonl', line 3", and the row. Of a Parquet file, `column` alone may be read."""
+    if path.suffix.lower() == ".parquet" and path.is_file():
+        yield from ((f"{str(path)!r}, row {i}", row) for i, row in enumerate(_parquet(path, column), 1))
+        return
+    for place, value in json_values(read_lines(path, encoding), repr(str(path))):
+        if isinstance(value, list):
+            yield from ((f"{place}, item {i}", row) for i, row in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def json_values(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
+    """Each top-level value's place, and the value. JSON Lines are read one by one, and indented JSON whole."""
+    remaining, is_first = iter(lines), True
+    for number, text in enumerate(remaining, 1):
+        if is_first and (opening := text.strip()):
+            is_first = False
+            if opening.endswith(("[", "{", ",", ":")) or (opening[0] == "[" and opening[-1] != "]"):
+                text = _with_the_rest(text, remaining, name)
+        line, counted, end = number, 0, 0
+        while (gap := _GAP.match(text, end)) and (start := gap.end()) < len(text):
+            line, counted = line + text.count("\n", counted, start), start
+            try:
+                value, end = _DECODER.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                raise InputError(
+                    f"{name}, line {number + error.lineno - 1}: this is not valid JSON "
+                    f"({error.msg.removesuffix(' at')} at column {error.colno}). Correct or remove that line."
+                ) from None
+            except (RecursionError, ValueError) as error:
+                fault = "is nested too deeply" if isinstance(error, RecursionError) else "has too long a number"
+                raise InputError(f"{name}, line {line}: this JSON {fault}. Correct or remove it.") from None
+            yield f"{name}, line {line}", value
 
 
 def is_answer(value: object) -> bool:
@@ -28,39 +70,27 @@ def is_answer(value: object) -> bool:
     return isinstance(value, str | int) and bool(str(value).strip())
 
 
-def _json_values(path: Path) -> Iterator[Any]:
-    text, decoder, at = read_text(path, MAX_BYTES).rstrip(), json.JSONDecoder(), 0
-    while at < len(text):
-        while text[at].isspace() or (text[at] == "\ufeff" and at + 1 < len(text)):  # joined files keep their marks
-            at += 1
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"Line {error.lineno} of {str(path)!r} is not valid JSON ({error.msg}). Mend or remove that line."
-            ) from None
-        yield from value if isinstance(value, list) else [value]
+def _with_the_rest(first: str, lines: Iterator[str], name: str) -> str:
+    whole = io.StringIO()
+    whole.write(first)
+    for line in lines:
+        whole.write(f"\n{line}")
+        if whole.tell() > MAX_BYTES:
+            raise InputError(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB. Put one object on each line.")
+    return whole.getvalue()
 
 
-def _parquet(path: Path) -> list[Any]:
+def _parquet(path: Path, column: str | None) -> Iterator[Any]:
     require_extra("pyarrow", "eval", "Reading Parquet")
+    import pyarrow
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.read_table(path).to_pylist()
-    except (OSError, ValueError) as error:
-        raise InputError(f"{str(path)!r} is not a whole Parquet file. Fetch it again.") from error
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise InputError(f"Cannot write {str(path)!r}: {error.strerror}. Make room, and run again.") from None
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(256, columns=[column] if column in file.schema_arrow.names else None):
+                yield from batch.to_pylist()
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise InputError(f"{str(path)!r} is not a whole Parquet file ({error}). Fetch or write it again.") from None
 
 
 def save_results(results: Mapping[str, Any], folder: Path) -> None:

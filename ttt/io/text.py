@@ -1,54 +1,83 @@
-"""Read a user's text file, however it was saved."""
+"""From the bytes of a user's file to text."""
 
-import codecs
+import gzip
+import math
 import os
 import re
 import unicodedata
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from ttt.errors import InputError
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
+
+from ttt.errors import InputError, TTTWarning
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_LINE = 2**28  # characters, in a file that is read line by line
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_BINARY_MARKS = (b"%PDF-", b"PK\x03\x04", b"\x1f\x8b", b"\x89PNG")
+_NOT_TEXT = {
+    b"%PDF-": "a PDF file",
+    b"PK\x03\x04": "a ZIP archive, as Word, Excel and EPUB files are",
+    b"\xd0\xcf\x11\xe0": "a Word or Excel file",
+    b"\x1f\x8b": "a gzip archive",
+    b"\x89PNG": "a PNG image",
+    b"\xff\xd8\xff": "a JPEG image",
+}
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")  # all but white space and terminal escapes
-_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
+_GUESSES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16 LE", "utf_16_be": "UTF-16 BE"}
+_NAME_IT = "name its encoding, as in `--encoding cp1250`"
 
 
-def read_text(path: str | Path, limit: int | None = None) -> str:
-    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" line ends and no BOM."""
+class EmptyFileError(InputError):
+    """A file holds nothing but white space."""
+
+
+def read_text(path: str | Path, encoding: str | None = None, *, limit: int | None = None) -> str:
+    """The file's text, `normalised`. With no `encoding` it may be UTF-8, UTF-16, UTF-32 or Windows-1252."""
     name, limit = repr(str(path)), limit or MAX_FILE_BYTES
-    try:
+    with _explained(name, encoding):
         with Path(path).open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
             data = b"" if size > limit else file.read((size or limit) + 1)
-    except FileNotFoundError:
-        raise InputError(f"There is no file {name}. Check the path.") from None
-    except IsADirectoryError:
-        raise InputError(f"{name} is a folder. Name a text file in it.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}. Check its path and permissions.") from None
-    if max(size, len(data)) > limit:
-        raise InputError(f"{name} is over the limit of {limit // 2**20} MiB. Split it into parts.")
-    text = None if data.startswith(_BINARY_MARKS) else _decode(data)
-    if text is not None:
-        text = text.lstrip("\ufeff").removesuffix("\x1a")  # a doubled BOM; the end mark of DOS tools
-    if text is None or "\0" in text or len(_CONTROL.findall(text)) > len(text) / 100:
-        raise InputError(
-            f"{name} is binary, or text in an encoding other than UTF-8, UTF-16 and Windows-1252. "
-            "Save it as plain text in UTF-8."
-        )
+        if max(size, len(data)) > limit:
+            raise InputError(f"{name} is over the limit of {limit // 2**20} MiB. Split it into parts.")
+        if kind := next((kind for mark, kind in _NOT_TEXT.items() if data.startswith(mark)), None):
+            raise InputError(f"{name} is not text but {kind}. Save its text as plain text in UTF-8.")
+        used = encoding or _detected(data)
+        text = data.decode(used).lstrip("\ufeff").removesuffix("\x1a")  # the end mark of DOS tools
+    if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 100:
+        raise InputError(f"{name} is binary. If it is text, {_NAME_IT}.")
     if not text.strip():
-        raise InputError(f"{name} is empty. Name a file that holds some text.")
+        raise EmptyFileError(f"{name} is empty. Name a file that holds some text.")
+    if encoding is None and used in _GUESSES:
+        word = re.search(r"[A-Za-z]{0,12}[^\0-\x7f]\S{0,12}", text) or [text[:24]]
+        guess = f"{name} is not UTF-8, and was read as {_GUESSES[used]}, which gives {word[0]!r}"
+        warnings.warn(f"{guess}. If that is wrong, {_NAME_IT}.", TTTWarning, stacklevel=2)
     return normalised(text)
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The lines of a file of any size. With no `encoding`, one that is gzipped or too large to hold must be Unicode."""
+    name = repr(str(path))
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with _explained(name, encoding):
+        if opener is open and path.stat().st_size <= MAX_FILE_BYTES:
+            yield from read_text(path, encoding).split("\n")
+            return
+        with opener(path, "rb") as file:
+            marked, _ = identify_sig_or_bom(file.read(4))
+        with opener(path, "rt", encoding=encoding or marked or "utf-8", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise InputError(f"{name}, line {number}: over the limit of {MAX_LINE:,} characters. Split it.")
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise InputError(f"{name}, line {number}: not {encoding or 'UTF-8'}. Mend it, or {_NAME_IT}.")
+                yield normalised(line.lstrip("\ufeff").rstrip("\n"))
 
 
 def normalised(text: str) -> str:
@@ -56,29 +85,30 @@ def normalised(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text))
 
 
-def _decode(data: bytes) -> str | None:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data:
-        # UTF-16 with no mark: ASCII characters put their zero bytes on one side of each pair.
-        even, odd = data[0::2].count(0), data[1::2].count(0)
-        if max(even, odd) < max(len(data) / 20, 3) or min(even, odd) > max(even, odd) / 10:
-            return None
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        return None if encoding else _decode_legacy(data)
+def _detected(data: bytes) -> str:
+    """charset-normalizer's choice. Left free to choose among all code pages, it misreads many a Windows-1252 file."""
+    # Almost any bytes are valid UTF-16, so without its mark it stands only where zero bytes are common.
+    unmarked = ["utf_16_le", "utf_16_be"] if data.count(0) > len(data) // 20 else ["utf_8", "cp1252"]
+    allowed = ["utf_16", "utf_32", *unmarked]
+    found = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    # Valid Unicode always wins, however odd its text. Another script's bytes make chaos as Windows-1252.
+    names = [match.encoding for match in found if match.encoding != "cp1252" or match.chaos <= 1]
+    return min(names, key=lambda name: name == "cp1252", default="utf_8")
 
 
-def _decode_legacy(data: bytes) -> str | None:
-    """Windows-1252, unless the bytes look like damaged UTF-8 or another script's code page."""
-    as_utf8 = data.decode("utf-8", errors="replace")
-    broken = as_utf8.count("\ufffd")
-    if len(_BEYOND_ASCII.findall(as_utf8)) > 2 * broken:
-        # Mostly valid UTF-8. A file cut short inside its last character loses only that one.
-        return as_utf8[:-1] if broken == 1 and as_utf8.endswith("\ufffd") else None
+@contextmanager
+def _explained(name: str, encoding: str | None) -> Iterator[None]:
     try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
-    return text if len(_BEYOND_ASCII.findall(text)) <= max(8, len(text) / 3) else None
+        yield
+    except FileNotFoundError:
+        raise InputError(f"There is no file {name}. Check the path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{name} is a folder. Name a text file in it.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {name}: {reason}. Check that the file is whole and readable.") from None
+    except LookupError:
+        raise InputError(f"There is no encoding {encoding!r}. Give --encoding one such as utf-8 or cp1250.") from None
+    except UnicodeError:
+        tried = encoding or "Unicode or Windows-1252"
+        raise InputError(f"{name} is binary, or its text is not {tried}. Save it in UTF-8, or {_NAME_IT}.") from None

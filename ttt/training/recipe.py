@@ -40,6 +40,8 @@ class FastWeights:
     conv: bool = True  # False fixes the kernel at the token itself
     init: Literal["zero", "fit"] = "zero"
     fit_tokens: int = at_least(1, 65536)
+    rule: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the rule's own
 
     def __post_init__(self) -> None:
         require(
@@ -73,6 +75,7 @@ class Source:
     document: Literal["file", "paragraph", "line"] = "file"  # of a text file
     weight: float = 1.0  # the source's share of the tokens, against the others'
     streaming: bool = False
+    encoding: str | None = None  # of local files
 
     def __post_init__(self) -> None:
         require(bool(self.path) != bool(self.hub), "Give each source either a local `path` or a `hub` name.")
@@ -154,6 +157,11 @@ class Recipe:
     save_every: int = at_least(0, 500)
     keep: int = at_least(1, 2)
     wandb: str | None = None  # the project
+
+    plugins: list[str] = field(default_factory=list)  # files or modules that register rules
+    decay_ratio: float = 1.0  # the share of the steps over which the rate falls
+    min_learning_rate: float = at_least(0, 0.0)
+    ranks: int | None = at_least(1, None)  # the number of processes that the recipe is sized for
 
     def __post_init__(self) -> None:
         if self.mode == "scratch":

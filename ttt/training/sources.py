@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ class Documents:
 
     def _records(self, shard: int, seed: int | None, done: int) -> Iterator[Any]:
         if self._dataset is None:
-            return islice(_generate([self._files[shard]], self.source.column, self.source.document), done, None)
+            return islice(_generate([self._files[shard]], self.source), done, None)
         if self.source.streaming:
             return islice(self._dataset.shard(self._dataset.num_shards, shard), done, None)
         if self._shuffled[0] != seed:
@@ -56,7 +57,7 @@ class Documents:
     def _find_files(self) -> list[_File]:
         source = self.source
         files = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in find_files(source.name)]
-        if next(_generate(files, source.column, source.document), None) is None:
+        if next(_generate(files, source), None) is None:
             raise InputError(f"{source.name!r} holds no document with any text. Name other data.")
         return files
 
@@ -68,7 +69,7 @@ class Documents:
         if source.hub:
             options = {"split": source.split, "revision": source.revision, "streaming": source.streaming}
             return load_dataset(source.hub, source.subset, **options)
-        arguments = {"files": self._files, "column": source.column, "document": source.document}
+        arguments = {"files": self._files, "source": replace(source, weight=1.0)}  # they name the cache
         features = Features({source.column: Value("string")})
         return Dataset.from_generator(_generate, features=features, gen_kwargs=arguments)
 
@@ -89,6 +90,7 @@ class Documents:
             raise LoadError(f"Cannot read the data set {self.source.name!r}: {detail}. Check {remedy}.") from error
 
 
-def _generate(files: list[_File], column: str, document: str) -> Iterator[dict[str, str]]:
+def _generate(files: list[_File], source: Source) -> Iterator[dict[str, str]]:
     for name, _, _ in files:
-        yield from ({column: text} for text in read_documents(Path(name), column, document) if text.strip())
+        texts = read_documents(Path(name), source.column, source.document, source.encoding)
+        yield from ({source.column: text} for text in texts if text.strip())
