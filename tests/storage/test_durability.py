@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.storage.helpers import contents, holds, open_journal, read, remember, texts, whole_texts
+from tests.storage.helpers import contents, holds, open_journal, read, remember, session_folder, texts, whole_texts
 from ttt.storage import DiskFullError, Folder, chain
 
 
@@ -56,6 +56,25 @@ def test_a_begun_erasure_completes_when_the_store_is_opened(path, journal, what)
     assert holds(path, "SECRET")
     folder = Folder(path)
     assert not holds(path, "SECRET") and folder.verify().ok and journal.log(all=True) == []
+
+
+@pytest.mark.parametrize("what", ["open", "forget", "delete"])
+def test_a_killed_export_goes_when_the_store_is_next_used(tmp_path, path, journal, what):
+    id, folder, out = remember(journal, "SECRET"), Folder(path), tmp_path / "out"
+    with worker("die_exporting", path, out / "mira.zip") as process:
+        assert process.wait() == 9
+    assert holds(out, "SECRET")
+    {"open": lambda: Folder(path), "forget": lambda: journal.forget(id), "delete": lambda: folder.delete("mira")}[
+        what
+    ]()
+    assert contents(out) == {} and folder.verify().ok
+
+
+def test_a_store_cannot_have_any_other_file_removed(tmp_path, path, journal):
+    remember(journal, "a")
+    (mine := tmp_path / "mine.txt").write_text("mine")
+    (session_folder(path) / "pending").write_text(str(mine))
+    assert Folder(path).verify().ok and mine.exists()
 
 
 def test_two_processes_of_three_threads_write_at_once(path):

@@ -65,6 +65,12 @@ def die_erasing(path, what):
     Folder(path).delete("mira") if what == "delete" else journal.forget(journal.point())
 
 
+def die_exporting(path, target):
+    with open_journal(path).exporting(Path(target)) as partial:
+        partial.write_text("SECRET")
+        os._exit(9)
+
+
 def write_in_threads(path, tag):
     """Three threads race to create one session, add records, and count under the lock."""
     shared = open_journal(path)

@@ -50,7 +50,7 @@ def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, An
         "superseded": [asdict(each) for each in replaced],
         "unchecked": [write.id for write in facts if write.text is None],
     } | {key: [item.to_json() for item in items] for key, items in parts.items()}
-    with files.appearing(path) as partial:
+    with views.journal.exporting(path) as partial:
         files.write(partial, _page(data).encode())
     counts = {key: len(data[key]) for key in ("writes", "superseded", *parts)}
     return {"out": str(path)} | counts | {"unchecked": data["unchecked"]}

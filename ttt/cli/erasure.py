@@ -10,7 +10,7 @@ from ttt.cli.memory import Model, open_session
 from ttt.cli.output import Json, note, print_json, say
 from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, Yes, confirm, describe, open_store
 from ttt.errors import InputError
-from ttt.sessions.receipts import Found, Receipt
+from ttt.sessions.receipts import ExpiryError, Found, Receipt
 from ttt.sessions.timeline import SessionHistory
 from ttt.storage import NotFoundError, StoreError
 from ttt.storage.names import suggestion
@@ -139,14 +139,23 @@ def expire(store: Folder = DEFAULT_STORE, json: Json = False) -> None:
     """Erase, in every session, the writes that have outlived its retention period."""
     if not (opened := open_store(store)).path.exists():
         raise NotFoundError(f"There is no store at {str(opened.path)!r}. Check the path.")
-    receipts = opened.expire()
+    try:
+        _print_expired(opened.expire(), {}, json)
+    except ExpiryError as error:
+        _print_expired(error.receipts, error.failures, json)
+        raise
+
+
+def _print_expired(receipts: list[Receipt], failures: dict[str, str], json: bool) -> None:
     if json:
-        print_json({"receipts": [receipt.to_json() for receipt in receipts]})
+        print_json(
+            {"receipts": [receipt.to_json() for receipt in receipts]} | ({"failures": failures} if failures else {})
+        )
         return
     for receipt in receipts:
         say(f"Session {receipt.session!r}:")
         print_forgotten(receipt)
-    if not receipts:
+    if not (receipts or failures):
         say("Nothing had expired.")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
 from ttt.cli.output import Json, note, print_json, say
 from ttt.errors import InputError
@@ -119,10 +120,25 @@ def branch(
         say(f"Made the session {new!r} from {name!r}. Writes copied: {len(ids):,}.")
 
 
+def compact(name: Name, store: Folder = DEFAULT_STORE, json: Json = False) -> None:
+    """Free the disk space of what a session's reads can rebuild. Answers stay the same."""
+    done = open_store(store).session(name).compact()
+    if json:
+        print_json(done.to_json())
+        return
+    before, after = decimal(done.bytes_before), decimal(done.bytes_after)
+    if done.compacted:
+        say(f"Compacted {name!r} from {before} to {after}. Its next read will first replay the earlier ones.")
+    else:
+        say(f"Nothing to compact: {name!r} takes {after}.")
+    if done.kept:
+        say(f"Left whole, as their text was not kept and they cannot be replayed: {', '.join(done.kept)}.")
+
+
 def confirm(question: str, otherwise: str) -> None:
     note(f"{question} [y/N]")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise InputError(f"{otherwise} Answer y, or pass --yes.")
 
 
-COMMANDS = (log, snapshot, revert, branch)
+COMMANDS = (log, snapshot, revert, branch, compact)

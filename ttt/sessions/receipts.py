@@ -37,6 +37,18 @@ class Receipt(Forgotten):
         return asdict(self) | {"branch_receipts": others, "time": self.time.isoformat()}
 
 
+class ExpiryError(StoreError):
+    """Some sessions could not be checked: `failures` says why, by name. `receipts` are those of the others."""
+
+    def __init__(self, receipts: list[Receipt], failures: dict[str, str]) -> None:
+        super().__init__(receipts, failures)
+        self.receipts, self.failures = receipts, failures
+
+    def __str__(self) -> str:
+        failures = (f"Could not expire the session {name!r}. {why}" for name, why in self.failures.items())
+        return f"{' '.join(failures)} Every other session was done."
+
+
 @dataclass(frozen=True)
 class Found:
     """What a search found. Pass it to `forget` to erase it."""

@@ -1,4 +1,4 @@
-"""A folder of sessions. This module and `history` need no model, and import no torch."""
+"""A folder of sessions. This module and `timeline` need no model, and import no torch."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from ttt.sessions import portable
 from ttt.sessions.policy import Hook
-from ttt.sessions.receipts import Receipt, erase_copies
+from ttt.sessions.receipts import ExpiryError, Receipt, erase_copies
 from ttt.sessions.residency import MAX_MEMORY, Residency, release_everywhere
 from ttt.sessions.timeline import SessionHistory
 from ttt.storage import Archive, Folder, Report, StoreError
@@ -90,18 +90,21 @@ class Store:
         return Receipt(ids, [], name, digest, branches={} if branches else copies, branch_receipts=others)
 
     def expire(self) -> list[Receipt]:
-        """Erase what has outlived its retention period now, in sessions that nobody is using too."""
-        receipts, damage = [], None
+        """Erase what has outlived its retention period now, in sessions that nobody is using too.
+
+        A damaged session does not stop the others. The `StoreError` that then follows has their `receipts`.
+        """
+        receipts, failures = [], {}
         for name in self.sessions():
             try:
                 journal = self._folder.journal(name)
                 if erased := journal.expired():
                     release_everywhere(erased)
                     receipts.append(Receipt(erased, [], name, journal.revision(), branches=journal.copies(erased)))
-            except StoreError as error:  # one session's damage must not keep the others' writes alive
-                damage = damage or error
-        if damage:
-            raise damage
+            except StoreError as error:
+                failures[name] = str(error)
+        if failures:
+            raise ExpiryError(receipts, failures)
         return receipts
 
     def import_session(

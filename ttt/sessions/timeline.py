@@ -11,9 +11,10 @@ from ttt.io.text import normalised
 from ttt.sessions.policy import Policy
 from ttt.sessions.receipts import Found, Receipt, erase_copies, find
 from ttt.sessions.residency import release_everywhere
-from ttt.storage import NOW, Journal, Point, Refusal, Snapshot, Tombstone, Write
+from ttt.storage import NOW, Compacted, Journal, Point, Refusal, Snapshot, Tombstone, Write
 
 MAX_WRITE_CHARACTERS = 4_000_000
+DELTAS = ("delta.*",)  # all that an answer needs of a read's state
 
 Erasable = str | Write | Refusal | Found | Iterable[str | Write | Refusal]
 
@@ -149,6 +150,13 @@ class SessionHistory:
             branch_receipts=others,
             unchecked=write.unchecked if isinstance(write, Found) else [],
         )
+
+    def compact(self) -> Compacted:
+        """Free disk space: of the state that reads have stored, keep only the Δ that answers use now.
+
+        The next read rebuilds the rest by replaying the earlier ones. A read that kept no text is left whole.
+        """
+        return self._journal.compact(DELTAS)
 
     def export(self, file: str | os.PathLike[str]) -> None:
         """Write the whole session to one new file, for `Store.import_session`. `forget` cannot reach that file."""

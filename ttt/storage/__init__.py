@@ -22,7 +22,7 @@ from ttt.storage.names import check_name
 from ttt.storage.points import Point, parse_time
 from ttt.storage.root import FORMAT_VERSION
 from ttt.storage.tree import CLEAN, NOW
-from ttt.storage.values import Forgotten, Kind, Problem, Refusal, Report, Snapshot, Tombstone, Write
+from ttt.storage.values import Compacted, Forgotten, Kind, Problem, Refusal, Report, Revert, Snapshot, Tombstone, Write
 
 __all__ = [
     "CLEAN",
@@ -31,6 +31,7 @@ __all__ = [
     "Archive",
     "ArchiveError",
     "BindingError",
+    "Compacted",
     "DamagedError",
     "DependentsError",
     "DiskFullError",
@@ -44,6 +45,7 @@ __all__ = [
     "Problem",
     "Refusal",
     "Report",
+    "Revert",
     "Snapshot",
     "StaleError",
     "StoreError",

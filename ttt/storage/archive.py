@@ -29,7 +29,6 @@ _UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError  #
 def write(directory: SessionDirectory, file: Path) -> None:
     """The caller holds the session's lock."""
     files.require_new(file, folder=False)
-    directory.root.require_outside(file)
     shared.require_present(directory.root, history := directory.history)
     found = {key: path for key in shared.used_by(history) if (path := shared.find(directory.root, key))}
     manifest = {
@@ -39,7 +38,7 @@ def write(directory: SessionDirectory, file: Path) -> None:
         "shared": {key: shared.digest_of(path) for key, path in found.items()},
         "entries": chain.rows_of(directory.path / JOURNAL),
     }
-    with files.appearing(file) as partial, zipfile.ZipFile(partial, "x") as bundle:
+    with directory.exporting(file) as partial, zipfile.ZipFile(partial, "x") as bundle:
         partial.chmod(0o600)
         bundle.writestr(MANIFEST, json.dumps(manifest))
         for path in found.values():

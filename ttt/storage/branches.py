@@ -36,6 +36,7 @@ def fork(source: SessionDirectory, name: str, point: str) -> None:
         entry = {"op": op, "id": node.id, "kind": node.kind, "needs": node.needs}
         entries.append(entry | {"files": digests, "time": node.time})
         entries += [{"op": "approve", "id": node.id, "time": node.approved}] if node.approved else []
+        entries += [{"op": "compact", "id": node.id, "files": {}}] if node.compacted else []
         entries += snapshots.get(node.id, [])
     new, rows = History(), list[chain.Row]()
     for entry in entries:

@@ -1,6 +1,8 @@
 """One session's folder: keeps its journal and the files of its writes in step through any crash."""
 
 import json
+import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +17,8 @@ from ttt.storage.tree import History, Node, write_file_name
 from ttt.storage.values import Json
 
 NAME, JOURNAL, WRITES, PENDING = "name", "journal.sqlite", "writes", "pending"
-_KEEP_FORMAT = ("snapshot", "revert", "forget", "replay")  # every release reads these, so they upgrade no store
+_KEEP_FORMAT = ("snapshot", "revert", "forget", "replay", "drop")  # every release reads these, so they upgrade no store
+_PARTIAL = re.compile(r"\.ttt-[0-9a-f]{8}\.partial")  # `pending` can have nothing else removed
 
 
 class SessionDirectory:
@@ -24,6 +27,7 @@ class SessionDirectory:
     A change raises the `pending` flag, writes its new files, commits its entries, removes the files
     that they make obsolete, and lowers the flag. Whoever finds the flag up removes every file that
     the journal does not name, which undoes a change that was not committed and completes one that was.
+    During an export, the flag holds the path of the unfinished copy, which its finder removes too.
     """
 
     def __init__(self, root: Root, key: str) -> None:
@@ -136,12 +140,34 @@ class SessionDirectory:
             if erasing:
                 raise
 
+    @contextmanager
+    def exporting(self, target: Path) -> Iterator[Path]:
+        """The caller holds the lock, and the session is on disk."""
+        self.root.require_outside(target)
+        try:
+            with files.appearing(target) as partial:
+                with suppress(OSError):  # a full or read-only store can still be exported
+                    files.write(self.path / PENDING, os.fsencode(partial))
+                    files.sync(self.path)
+                yield partial
+        finally:
+            with suppress(OSError):
+                files.remove(self.path / PENDING)
+
+    def remove_killed_export(self) -> None:
+        """The caller holds the lock. A copy that cannot be removed must not make the session unusable."""
+        with suppress(OSError, ValueError):
+            partial = Path(os.fsdecode((self.path / PENDING).read_bytes()))
+            if partial.is_absolute() and _PARTIAL.fullmatch(partial.name):
+                files.remove(partial)
+
     def _refresh(self) -> None:
         if self._epoch == self.lock.epoch:
             return
         self.root.exists()
         known, self.history = self.history, History()  # a load that fails leaves nothing half applied
         if self.lock.attached:
+            self.remove_killed_export()
             history = chain.load(self.path / JOURNAL, known)
             if file_name(history.name) != self.path.name:
                 raise DamagedError(self.path / JOURNAL, "it belongs to another session", chain.REMEDY)

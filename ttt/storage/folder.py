@@ -49,6 +49,7 @@ class Folder:
             with directory.lock.held():
                 if not directory.lock.attached:
                     raise no_such_session(self._root, name)
+                directory.remove_killed_export()
                 try:
                     self._root.with_reserve(discard)
                     self._root.recover()

@@ -2,16 +2,17 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from ttt.storage import archive, branches, erasure
+from ttt.storage import archive, branches, compaction, erasure, files
 from ttt.storage.errors import NotFoundError, StaleError, StoreError
 from ttt.storage.names import check_name
 from ttt.storage.points import Point
 from ttt.storage.reader import JournalReader, as_snapshot, as_write
 from ttt.storage.tree import CLEAN, NOW, History
-from ttt.storage.values import KINDS, Forgotten, Json, Kind, Snapshot, Write
+from ttt.storage.values import KINDS, Compacted, Forgotten, Json, Kind, Snapshot, Write
 
 
 class Journal(JournalReader):
@@ -103,6 +104,11 @@ class Journal(JournalReader):
             if (merged := details["meta"] | (meta or {})) != details["meta"] or tensors:
                 self._directory.commit({"op": "replay", "id": id}, details | {"meta": merged}, tensors)
 
+    def compact(self, keep: Collection[str]) -> Compacted:
+        """Drop every state that a replay can rebuild, but for the head's tensors that match the patterns `keep`."""
+        with self._open() as history:
+            return compaction.compact(self._directory, keep) if history.seq else Compacted(self.name, [], [], 0, 0)
+
     def snapshot(self, name: str) -> Snapshot:
         """Name the present point."""
         check_name(name, "snapshot")
@@ -161,6 +167,18 @@ class Journal(JournalReader):
             if not history.seq:
                 raise NotFoundError(f"Session {self.name!r} has no writes yet, so there is nothing to export.")
             archive.write(self._directory, file)
+
+    @contextmanager
+    def exporting(self, target: Path) -> Iterator[Path]:
+        """A path at which to build a copy of the session's content, which then takes `target`'s place.
+
+        If the process is killed first, the next use of the store removes the unfinished copy.
+        """
+        with (
+            self._open() as history,
+            (self._directory.exporting if history.seq else files.appearing)(target) as partial,
+        ):
+            yield partial
 
     def require_outside(self, target: Path) -> None:
         """Refuse a place in the store for an export or a report."""

@@ -48,28 +48,30 @@ def checked_reader(path: Path, blocks: Json, remedy: str) -> Read:
     return read
 
 
-def header_of(read: Read) -> tuple[Json, int]:
-    """Each tensor's type, shape and place, and the offset from which those places count."""
-    end = _LENGTH_BYTES + int.from_bytes(read(0, _LENGTH_BYTES), "little")
-    header = json.loads(read(_LENGTH_BYTES, end))
-    return {name: tensor for name, tensor in header.items() if name != "__metadata__"}, end
+def matching(read: Read, patterns: Collection[str]) -> Json:
+    """The type, shape and place in the file of each tensor whose name matches a pattern."""
+    base = _LENGTH_BYTES + int.from_bytes(read(0, _LENGTH_BYTES), "little")
+    return {
+        name: tensor | {"data_offsets": [base + offset for offset in tensor["data_offsets"]]}
+        for name, tensor in json.loads(read(_LENGTH_BYTES, base)).items()
+        if name != "__metadata__" and any(fnmatchcase(name, pattern) for pattern in patterns)
+    }
 
 
 def extract(read: Read, patterns: Collection[str], rows: slice | None = None) -> bytes:
     """A safetensors file of the tensors whose names match a pattern, each cut to `rows` of its first dimension."""
     if rows is not None and rows.step not in (None, 1):
         raise ValueError(f"The rows to read must be consecutive; got {rows}.")
-    header, base = header_of(read)
-    kept, pieces, length = {}, [], 0
-    for name, tensor in header.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns):
-            shape, (start, stop) = tensor["shape"], tensor["data_offsets"]
-            if rows is not None:
-                chosen, row_bytes = range(shape[0])[rows], (stop - start) // max(shape[0], 1)
-                shape, start = [len(chosen), *shape[1:]], start + chosen.start * row_bytes
-                stop = start + len(chosen) * row_bytes
-            pieces.append(read(base + start, base + stop))
-            kept[name] = tensor | {"shape": shape, "data_offsets": [length, length := length + stop - start]}
-    text = json.dumps(kept).encode()
+    header, pieces, length = {}, [], 0
+    for name, tensor in matching(read, patterns).items():
+        shape, (start, stop) = tensor["shape"], tensor["data_offsets"]
+        if rows is not None:
+            chosen, row_bytes = range(shape[0])[rows], (stop - start) // max(shape[0], 1)
+            shape, start = [len(chosen), *shape[1:]], start + chosen.start * row_bytes
+            stop = start + len(chosen) * row_bytes
+        pieces.append(read(start, stop))
+        header[name] = tensor | {"shape": shape, "data_offsets": [length, length + stop - start]}
+        length += stop - start
+    text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
     return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, *pieces])

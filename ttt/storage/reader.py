@@ -13,7 +13,7 @@ from ttt.storage.names import check_name, file_name
 from ttt.storage.points import Point
 from ttt.storage.root import Root
 from ttt.storage.tree import NOW, History, Node
-from ttt.storage.values import Json, Kind, Refusal, Snapshot, Tombstone, Write
+from ttt.storage.values import Json, Kind, Refusal, Revert, Snapshot, Tombstone, Write
 
 
 class JournalReader:
@@ -162,15 +162,25 @@ class JournalReader:
             return self._tensors(node, "payload", only, rows)
 
     def state(self, id: str, only: Collection[str] | None = None) -> bytes | None:
-        """The dense state after a chained write, or None if it has to be replayed. `only` is as for `payload`."""
+        """The dense state after a chained write, or None if it has to be replayed. `only` is as for `payload`.
+
+        A compacted state is not whole, so it is given only to a caller that names the tensors it wants.
+        """
         with self._open():
             node = self._node(id)
-            return self._tensors(node, "state", only) if "state" in node.files else None
+            if "state" not in node.files or (node.compacted and only is None):
+                return None
+            return self._tensors(node, "state", only)
 
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
         with self._open() as history:
             return [as_snapshot(history, name) for name in history.snapshots]
+
+    def reverts(self) -> list[Revert]:
+        """Oldest first."""
+        with self._open() as history:
+            return list(history.reverts)
 
     def tombstones(self) -> list[Tombstone]:
         """The forgotten writes, in the order in which they were written."""

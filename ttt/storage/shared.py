@@ -39,10 +39,14 @@ def used_by(history: History) -> list[str]:
     return sorted(key_of(history.binding, name) for name in names)
 
 
-def require_present(root: Root, history: History) -> None:
+def require_present(root: Root, history: History) -> list[Path]:
+    """The files that the session needs."""
+    paths = []
     for key in needed_by(history):
-        if find(root, key) is None:
+        if (path := find(root, key)) is None:
             raise DamagedError(root.path / SHARED / f"{file_name(key)}.*{SUFFIX}", "the file is missing", _REMEDY)
+        paths.append(path)
+    return paths
 
 
 def find(root: Root, key: str) -> Path | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from ttt.storage.values import KINDS, Json, Kind
+from ttt.storage.values import KINDS, Json, Kind, Revert
 
 CLEAN, NOW = "clean", "now"
 SUFFIXES = {"details": "json", "payload": "payload.safetensors", "state": "state.safetensors"}
@@ -29,6 +29,7 @@ class Node:
     base: str = CLEAN  # the last chained write in force at that point, or "clean"
     files: dict[str, tuple[str, str]] = field(default_factory=dict)  # role -> (file name, digest)
     needs: list[str] | None = None  # the names of the shared files that it depends on; formats 1 and 2 did not say
+    compacted: bool = False  # its state holds only what an answer needs
     approved: str | None = None  # when, if it was in quarantine
     forgotten: str | None = None  # when
 
@@ -50,6 +51,7 @@ class History:
         self.head = CLEAN
         self.nodes: dict[str, Node] = {}  # oldest first, forgotten ones included
         self.snapshots: dict[str, tuple[str, str]] = {}  # name -> (point, time)
+        self.reverts: list[Revert] = []
         self._spare: set[str] = set()  # writes whose state is kept although a replay could rebuild it
         self._moves: list[tuple[datetime, str]] = []  # when the head went where
         self._ages: list[tuple[datetime, str]] = []  # a heap of the nodes, some of them forgotten since
@@ -81,9 +83,14 @@ class History:
                 return self._attach(node, entry.get("files", {}))
             case "replay":
                 return self._attach(self.nodes[entry["id"]], entry["files"])
+            case "compact":
+                obsolete = self._attach(node := self.nodes[entry["id"]], entry["files"])
+                node.compacted = True
+                return obsolete
             case "snapshot":
                 self.snapshots[entry["name"]] = self._point(entry), _time(entry).isoformat()
             case "revert":
+                self.reverts.append(Revert(self.surviving(self.head), entry["point"], _time(entry)))
                 self._move(self._point(entry), entry)
             case "drop":
                 return self._detach(entry["ids"], ["state"])
@@ -192,6 +199,7 @@ class History:
             if role not in SUFFIXES:
                 raise NotImplementedError(role)
             node.files[role] = write_file_name(node.id, self.seq, role), digest
+        node.compacted &= "state" not in digests
         if "state" in node.files and node.replayable:
             self._spare.add(node.id)
         return replaced

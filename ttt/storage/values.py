@@ -59,6 +59,32 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Revert:
+    """A move of the head: from the point that it `left`, to `point`. Either may have been forgotten since."""
+
+    left: str
+    point: str
+    time: datetime
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"time": self.time.isoformat()}
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """The reads whose stored state was cut down or dropped, and the size of the session's writes in bytes."""
+
+    session: str
+    compacted: list[str]
+    kept: list[str]  # reads with no text to replay, whose state stays whole
+    bytes_before: int
+    bytes_after: int
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
 class Tombstone:
     """A forgotten write's id, and when it was forgotten."""
 
