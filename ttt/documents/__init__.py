@@ -1,0 +1,1 @@
+"""Distil a document into low-rank changes to every `down_proj`, in closed form."""
