@@ -67,6 +67,21 @@ def test_a_recipe_as_windows_saves_it(plain, encoding):
     assert read_recipe(plain) == expected
 
 
+def test_plugins_rules_and_encodings(plain, tmp_path):
+    (tmp_path / "own.py").touch()
+    plain.write_text(PLAIN + "plugin: own.py\nfast_weights: {rule: hebb, options: {decay: 9e-1, on: no}}", "utf-8")
+    recipe = read_recipe(plain, ["data.held_out={path: b.txt, encoding: latin2}"], encoding="cp1250")
+    assert (recipe.plugins, recipe.fast_weights.rule) == ([str(tmp_path / "own.py")], "hebb")
+    assert recipe.fast_weights.options == {"decay": 0.9, "on": False}
+    assert (recipe.data.sources[0].encoding, recipe.data.held_out[0].encoding) == ("cp1250", "latin2")
+
+
+def test_sections_are_switched_on_and_off(plain):
+    assert read_recipe(plain, ["mode=fast_weights", "lora=true"]).lora.rank == 16
+    recipe = read_recipe(plain, ["fast_weights=false", "wandb=no", "resume=yes", "steps=3.0"])
+    assert (recipe.fast_weights, recipe.wandb, recipe.resume, recipe.steps) == (None, None, True, 3)
+
+
 def test_extends_and_paths_beside_the_recipe(plain, tmp_path):
     (tmp_path / "a.txt").write_text("text")
     (tmp_path / "inner").mkdir()
@@ -84,20 +99,27 @@ def test_extends_and_paths_beside_the_recipe(plain, tmp_path):
         ("chunk=8", "Did you mean `fast_weights.chunk`"),
         ("fast_weight.chunk=8", "Did you mean `fast_weights`"),
         ("data.sources=[{path: a, colum: b}]", r"Did you mean `data.sources.0.column`"),
-        ("steps=1.5", "`steps` must be a whole number; got 1.5"),
-        ("steps=true", "`steps` must be a whole number"),
-        ("batch_size=0", "`batch_size` must be at least 1"),
-        ("learning_rate=.nan", "must be a finite number"),
-        ("learning_rate=", "must be a finite number; got None"),
-        ("engine=zero4", "must be one of auto, ddp"),
+        ("steps=1.5", r"plain.yaml' with its overrides: `steps` must be a valid integer; got '1.5'"),
+        ("steps=true", "`steps` must be a valid integer"),
+        ("batch_size=0", "`batch_size` must be greater than or equal to 1"),
+        ("learning_rate=nan", "must be a finite number"),
+        ("learning_rate=", "must be a valid number; got None"),
+        ("engine=zero4", "`engine` must be 'auto', 'ddp'"),
         ("model=a/b", "`model` must hold keys, such as `model.base`"),
         ("mode=scratch", "needs `model.architecture`"),
         ("lora.rank=4", "trains all weights"),
         ("data.sources=[]", "names no data"),
         ("data.sources.3.weight=1", "is a list of 1"),
-        ("data.sources.0.weight=0", "must be above 0"),
+        ("data.sources.0.weight=0", "`data.sources.0.weight` must be greater than 0"),
+        ("extend=a.yaml", "Did you mean `extends`"),
+        ("data.length=" + "9" * 300, r"`data.length` must be less than or equal to 4194304; got '9{9,20}\.\.\.9+'\.$"),
+        ("steps=1e400", "`steps` must be a finite number"),
+        ("steps=" + "[" * 99, "`steps` is nested more than 16 deep"),
+        ("decay_ratio=0", "`decay_ratio` must be greater than 0"),
+        ("data.sources=[a,[b]]", "`data.sources.1` must hold keys"),
         ("seed", "key=value"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_setting_is_named(plain, override, message):
     with pytest.raises(ttt.ConfigError, match=message):
@@ -111,8 +133,8 @@ def test_a_bad_setting_is_named(plain, override, message):
         (PLAIN + "lora:\n\trank: 4", "line 9: .*indent with spaces"),
         (PLAIN + "seed: !!python/name:len", "line 8: could not determine a constructor"),
         (PLAIN + "extends: plain.yaml", "extends itself"),
-        ("- a", "is not a recipe"),
-        ("steps: 1", "lacks `mode`"),
+        ("- a", "holds no settings"),
+        ("steps: 1", "plain.yaml': `mode` is missing"),
     ],
     ids=range(6),
 )
@@ -190,7 +212,7 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(recipe, tmp_path):
         ("fast_weights.layers=[7]", "this model has 3 layers"),
         ("model.config.hiden_size=8", "Did you mean `model.config.hidden_size`"),
         ("model.config.hidden_size=wide", "config is not valid"),
-        ("model.config.hidden_size=-4", "`hidden_size` must be at least 1"),
+        ("model.config.hidden_size=-4", "`hidden_size` must be greater than or equal to 1"),
         ("model.config.num_key_value_heads=3", r"`num_key_value_heads` \(3\) must divide its 4"),
         ("model.config.hidden_act=gleu", "names 'gleu'"),
         ("model.config.rope_parameters.rope_type=yarm", "'yarm'"),

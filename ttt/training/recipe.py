@@ -1,16 +1,53 @@
 """Every setting of a training run, with its default and its limits. docs/training.md describes them."""
 
+import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
 
 from ttt.errors import ConfigError
+from ttt.io.settings import Listed
 
 SHARDED_ENGINES = ("fsdp2", "zero2", "zero3")
+MAX_TOKENS, MAX_ROWS = 2**22, 2**16
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def at_least(least: float, default: Any) -> Any:
-    """A field for a number with a lower limit, which the parser enforces."""
-    return field(default=default, metadata={"least": least})
+def _guessed(value: Any) -> Any:
+    """For settings that have no declared type: each text that spells a number or a truth value, as one."""
+    if isinstance(value, dict):
+        return {key: _guessed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_guessed(inner) for inner in value]
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := kind(value)):
+                return number
+    return _TRUTHS.get(str(value).lower(), value)
+
+
+def _section(value: Any) -> Any:
+    """`lora: true` takes the section's defaults, and `lora: false` leaves it out."""
+    is_on = _TRUTHS.get(str(value).lower())
+    return value if is_on is None else {} if is_on else None
+
+
+def _exponent(value: Any) -> Any:
+    """`steps: 1e3` is a whole number."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value) else value
+
+
+_WHOLE, _SWITCH = BeforeValidator(_exponent), BeforeValidator(_section)
+Whole = Annotated[int, Field(ge=0, lt=2**32), _WHOLE]
+Count = Annotated[int, Field(ge=1, lt=2**32), _WHOLE]
+Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS), _WHOLE]
+Rows = Annotated[int, Field(ge=1, le=MAX_ROWS), _WHOLE]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Untyped = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else _guessed(given))]
 
 
 def require(holds: object, message: str) -> None:
@@ -24,24 +61,24 @@ class Model:
     revision: str | None = None
     architecture: str | None = None  # a config.json: what to build, or what a dry run assumes of an unreachable base
     tokenizer: str | None = None  # by default the base's; "bytes" needs no files
-    config: dict[str, Any] = field(default_factory=dict)  # changes to config.json
+    config: Untyped = field(default_factory=dict)  # changes to config.json
 
 
 @dataclass(frozen=True)
 class FastWeights:
     """What is None comes from the base's own fast weights, or else from `TTTConfig`."""
 
-    layers: list[int] | None = None
-    chunk: int | None = at_least(1, None)
-    lr: float | None = at_least(0, None)
+    layers: Listed[int] | None = None
+    chunk: Annotated[int, Field(ge=1, le=MAX_TOKENS), _WHOLE] | None = None
+    lr: Amount | None = None
     target: Literal["hidden_states", "input_embed"] | None = None
     proj: bool | None = None
     clip: float | None = None
     conv: bool = True  # False fixes the kernel at the token itself
     init: Literal["zero", "fit"] = "zero"
-    fit_tokens: int = at_least(1, 65536)
+    fit_tokens: Count = 65536
     rule: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # the rule's own
+    options: Untyped = field(default_factory=dict)  # the rule's own
 
     def __post_init__(self) -> None:
         require(
@@ -52,15 +89,14 @@ class FastWeights:
 
 @dataclass(frozen=True)
 class Lora:
-    rank: int = at_least(1, 16)
-    alpha: float = at_least(0, 32.0)
-    dropout: float = at_least(0, 0.0)
-    targets: list[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]] = field(
+    rank: Rows = 16
+    alpha: Amount = 32.0
+    dropout: Fraction = 0.0
+    targets: Listed[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]] = field(
         default_factory=lambda: ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     )
 
     def __post_init__(self) -> None:
-        require(self.dropout < 1, f"`lora.dropout` must be below 1; got {self.dropout}.")
         require(self.targets, "`lora.targets` is empty. Name some projections, or set `lora: null`.")
 
 
@@ -73,25 +109,27 @@ class Source:
     split: str = "train"
     column: str = "text"
     document: Literal["file", "paragraph", "line"] = "file"  # of a text file
-    weight: float = 1.0  # the source's share of the tokens, against the others'
+    weight: Annotated[float, Field(gt=0)] = 1.0  # the source's share of the tokens, against the others'
     streaming: bool = False
     encoding: str | None = None  # of local files
 
     def __post_init__(self) -> None:
         require(bool(self.path) != bool(self.hub), "Give each source either a local `path` or a `hub` name.")
-        require(self.weight > 0, f"The `weight` of {self.name!r} must be above 0; got {self.weight}.")
 
     @property
     def name(self) -> str:
         return self.path or self.hub or ""
 
 
+Sources = Listed[Annotated[Source, BeforeValidator(lambda given: {"path": given} if isinstance(given, str) else given)]]
+
+
 @dataclass(frozen=True)
 class Recall:
     """Made-up rows: key and value pairs, a gap, and then every key again."""
 
-    pairs: int = at_least(1, 8)
-    gap: int = at_least(0, 16)
+    pairs: Rows = 8
+    gap: Tokens = 16
 
     @property
     def length(self) -> int:
@@ -100,12 +138,12 @@ class Recall:
 
 @dataclass(frozen=True)
 class Data:
-    sources: list[Source] = field(default_factory=list)
-    held_out: list[Source] = field(default_factory=list)  # by default the start of each source
-    held_out_rows: int = at_least(1, 16)
-    length: int = at_least(2, 4096)
-    min_length: int = at_least(0, 0)
-    recall: Recall | None = None
+    sources: Sources = field(default_factory=list)
+    held_out: Sources = field(default_factory=list)  # by default the start of each source
+    held_out_rows: Rows = 16
+    length: Annotated[int, Field(ge=2, le=MAX_TOKENS), _WHOLE] = 4096
+    min_length: Whole = 0
+    recall: Annotated[Recall | None, _SWITCH] = None
 
     def __post_init__(self) -> None:
         require(
@@ -127,24 +165,26 @@ class Recipe:
     mode: Literal["scratch", "continued", "fast_weights"]
     model: Model
     data: Data
-    fast_weights: FastWeights | None = field(default_factory=FastWeights)  # None trains the baseline
-    lora: Lora | None = None
-    window: int | None = at_least(0, None)  # bound attention as `Stream` does
+    fast_weights: Annotated[FastWeights | None, _SWITCH] = field(
+        default_factory=FastWeights
+    )  # None trains the baseline
+    lora: Annotated[Lora | None, _SWITCH] = None
+    window: Tokens | None = None  # bound attention as `Stream` does
 
-    steps: int = at_least(0, 1000)
-    batch_size: int = at_least(1, 8)  # rows in one step, over all ranks
-    micro_batch_size: int = at_least(1, 1)
-    learning_rate: float = at_least(0, 1e-4)
+    steps: Whole = 1000
+    batch_size: Rows = 8  # rows in one step, over all ranks
+    micro_batch_size: Rows = 1
+    learning_rate: Amount = 1e-4
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup: float = at_least(0, 0.02)  # below 1, a share of the steps
-    weight_decay: float = at_least(0, 0.1)
-    adam_beta1: float = at_least(0, 0.9)
-    adam_beta2: float = at_least(0, 0.95)
-    max_grad_norm: float = at_least(0, 1.0)
-    seed: int = at_least(0, 0)
+    warmup: Amount = 0.02  # below 1, a share of the steps
+    weight_decay: Amount = 0.1
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.95
+    max_grad_norm: Amount = 1.0
+    seed: Whole = 0
 
     engine: Literal["auto", "ddp", "fsdp2", "zero2", "zero3"] = "auto"
-    context_parallel: int = at_least(1, 1)
+    context_parallel: Rows = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     attention: Literal["auto", "sdpa", "flash_attention_2"] = "auto"
@@ -152,16 +192,16 @@ class Recipe:
 
     output_dir: str = "checkpoints/run"
     resume: bool = False
-    log_every: int = at_least(1, 10)
-    eval_every: int = at_least(0, 500)
-    save_every: int = at_least(0, 500)
-    keep: int = at_least(1, 2)
-    wandb: str | None = None  # the project
+    log_every: Count = 10
+    eval_every: Whole = 500
+    save_every: Whole = 500
+    keep: Count = 2
+    wandb: Annotated[str | None, _SWITCH] = None  # the project
 
     plugins: list[str] = field(default_factory=list)  # files or modules that register rules
-    decay_ratio: float = 1.0  # the share of the steps over which the rate falls
-    min_learning_rate: float = at_least(0, 0.0)
-    ranks: int | None = at_least(1, None)  # the number of processes that the recipe is sized for
+    decay_ratio: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the steps over which the rate falls
+    min_learning_rate: Amount = 0.0
+    ranks: Rows | None = None  # the number of processes that the recipe is sized for
 
     def __post_init__(self) -> None:
         if self.mode == "scratch":
@@ -195,8 +235,6 @@ class Recipe:
             self.attention != "flash_attention_2" or not self.needs_sdpa,
             "`window` and `context_parallel` run on SDPA. Set `attention: auto`.",
         )
-        require(max(self.adam_beta1, self.adam_beta2) < 1, "`adam_beta1` and `adam_beta2` must be below 1.")
-        require(self.seed < 2**32, f"`seed` must be below 2³²; got {self.seed}.")
         require(self.output_dir, "`output_dir` is empty. Name a folder.")
 
     @property
