@@ -6,6 +6,7 @@ import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, HOSTILE, OTHER
 from ttt.audit.superseded import superseded
 from ttt.bench.journal import fill
+from ttt.drift import base_norm
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
@@ -40,14 +41,11 @@ def column(page, number):
     return page.locator(f"#rows td:nth-child({number})").all_text_contents()
 
 
-def warm_lanes(page):
-    """For each layer of the heat map, whether its last column is coloured."""
-    script = """() => [0, 1].map((lane) => {
-        const heat = document.getElementById("heat");
-        const [red, , blue] = heat.getContext("2d").getImageData(heat.width - 4, 19 * lane + 8, 1, 1).data;
-        return red > blue + 20;
-    })"""
-    return page.evaluate(script)
+def lane_colours(page, kind, lanes):
+    """The colour of each layer in the last column of a heat map."""
+    script = """(heat, lanes) => [...Array(lanes).keys()].map(
+        (lane) => [...heat.getContext("2d").getImageData(heat.width - 4, 18 * lane + 8, 1, 1).data].join())"""
+    return page.locator(f"#heat-{kind}").evaluate(script, lanes)
 
 
 def test_every_kind_of_entry_shows_and_text_stays_text(store, model, tokenizer, open_report):
@@ -55,31 +53,67 @@ def test_every_kind_of_entry_shows_and_text_stays_text(store, model, tokenizer, 
     assert "No entries" in open_report(session).inner_text("#count")
     session.set_policy(ttt.Policy(untrusted=["web"]))
     session.forget(session.remember("An erased secret."))
-    session.remember(FACT), session.snapshot(HOSTILE), session.remember(CHANGED)
-    session.remember(OTHER), session.revert(session.ids()[-2])
+    old, _, new = session.remember(FACT), session.snapshot(HOSTILE), session.remember(CHANGED)
+    undone, _ = session.remember(OTHER), session.revert(new.id)
     session.remember(HOSTILE, source=HOSTILE), session.remember(OTHER, source="web")
     with pytest.raises(ttt.PolicyError):
         session.remember("No.")
-    bare, read = session.remember(OTHER, keep_text=False), session.read(BOOKS[0])
+    bare = session.remember(OTHER, keep_text=False)
 
     page, shown = open_report(session), HOSTILE.replace("\x1b", "\\u001b")
-    statuses = "forgotten, superseded, snapshot, in force, reverted, in force, quarantined, refused, in force, in force"
-    assert column(page, 3)[::-1] == statuses.split(", ")
+    statuses = "forgotten|in force, superseded|snapshot|in force|reverted|revert|in force|quarantined|refused|in force"
+    assert column(page, 3)[::-1] == statuses.split("|")
+    assert f"Moved from write {undone.id} to write {new.id}." in column(page, 4)
     assert page.text_content("#name") == shown and shown in column(page, 4) and shown in column(page, 5)
     assert page.locator("img, b").count() == 0 and page.evaluate("window.hit") is None
     assert "erased secret" not in page.content() and bare.id in page.inner_text("#unchecked")
-    assert warm_lanes(page) == [True, True]
-    page.click("#heat", position={"x": page.locator("#heat").bounding_box()["width"] - 4, "y": 8})
-    assert read.id in page.inner_text(".selected")
     page.click("button[value=superseded]")
-    assert column(page, 4)[0].startswith(FACT) and CHANGED in column(page, 4)[0] and warm_lanes(page) == [False, True]
+    assert column(page, 2) == [old.id] and CHANGED in column(page, 4)[0]
+    page.click("button[value='in force']")
+    assert column(page, 2)[::-1] == session.ids()
 
 
-def test_the_filter_ignores_typography_and_a_replaced_sentence_is_named(session, open_report):
-    old, _ = session.remember(f"Tobias\u2019s bees are in Lisbon. {FACT}"), session.remember(CHANGED)
+def test_a_search_sees_only_what_is_stored_and_says_what_it_could_not_see(session, open_report, monkeypatch):
+    monkeypatch.setattr("ttt.audit.report.SHOWN_CHARACTERS", 40)
+    bees, bare = session.remember("Tobias\u2019s bees are in Gie\u00dfen."), session.remember(OTHER, keep_text=False)
+    long = session.read(BOOKS[0] + BOOKS[1])
     page = open_report(session)
-    page.fill("#filter", "tobias's")
-    assert column(page, 2) == [old.id] and f"“{FACT}” is replaced by" in column(page, 4)[0]
+    assert page.inner_text("#unsearched") == ""
+    for wanted, found in [("tobias's", [bees.id]), ("GIESSEN", [bees.id]), ("not kept", []), ("tokens", [])]:
+        page.fill("#filter", wanted)
+        assert column(page, 2) == found
+        assert f"not kept ({bare.id})" in page.inner_text("#unsearched") and long.id in page.inner_text("#unsearched")
+    page.fill("#filter", "")
+    page.click("button[value='not searchable']")
+    assert column(page, 2) == [long.id, bare.id]
+
+
+def test_reads_have_their_own_scale_and_each_value_is_reached_by_keyboard(session, open_report):
+    session.remember(FACT), (read := session.read(BOOKS[0]))
+    page = open_report(session)
+    shares = {i: 100 * float(delta.norm()) / base_norm(session.views.lm, i) for i, delta in session.deltas().items()}
+    assert len(set(lane_colours(page, "chained", len(shares)))) == len(shares) > 1
+    assert f"Linear scale: 0%{max(shares.values()):.2g}%" in page.inner_text("#maps")
+    page.focus("button[value='in force']")
+    page.keyboard.press("Tab"), page.keyboard.press("Enter")
+    assert page.inner_text("details div") == "\n".join(f"layer {i}: {share:.2g}%" for i, share in shares.items())
+    page.click("#heat-chained", position={"x": 100, "y": 8})
+    assert read.id in page.inner_text(".selected")
+
+
+def test_a_period_between_snapshots_survives_back_and_fits_a_phone(session, open_report):
+    session.remember(OTHER), session.snapshot("monday")
+    within, _, _ = session.remember(FACT), session.remember(OTHER), session.snapshot("tuesday")
+    session.remember(FACT)
+    page = open_report(session)
+    page.select_option("#from", label="monday"), page.select_option("#to", label="tuesday")
+    assert page.inner_text("#count") == "1–4 of 4"
+    page.fill("#filter", "vault")
+    page.goto("about:blank"), page.go_back()
+    assert page.input_value("#filter") == "vault" and column(page, 2) == [within.id]
+    page.set_viewport_size({"width": 375, "height": 667})
+    box = page.locator("#rows td:nth-child(4)").bounding_box()
+    assert page.evaluate("document.documentElement.scrollWidth") == 375 and 300 < box["x"] + box["width"] <= 375
 
 
 def test_five_thousand_writes(store, session, open_report):

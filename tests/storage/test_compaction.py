@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import load, save
 
 from tests.storage.helpers import contents, described, open_journal, session_folder
+from ttt.io import atomic
 from ttt.storage import DamagedError, Folder, chain, files
 
 KEEP = ["delta.*"]
@@ -62,7 +63,7 @@ def test_stopping_at_any_step_leaves_the_delta(tmp_path, path, journal, monkeypa
         return lambda *args, **options: shutil.copytree(path, tmp_path / f"at {next(steps)}") and step(*args, **options)
 
     with monkeypatch.context() as patch:
-        for module, name in ((files, "write"), (files, "remove"), (chain, "save")):
+        for module, name in ((files, "write"), (atomic, "remove"), (chain, "save")):
             patch.setattr(module, name, copying(getattr(module, name)))
         journal.compact(KEEP)
     found = []

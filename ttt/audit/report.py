@@ -36,18 +36,19 @@ def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, An
             "forgotten": session.tombstones(),
             "refused": session.refusals(),
         }
+        reverts = views.journal.reverts()
     facts = [write for write in writes if write.in_force and write.kind == "records"]
     with views.running():
         changes, replaced = _changes(views, writes), superseded(views, facts)
     data = {
         "session": session.name,
         "model": session.binding["model"],
-        "layers": session.binding["settings"]["layers"],
         "digest": revision,
         "typed": {chr(code): typed for code, typed in AS_TYPED.items()},  # so the filter finds what `--matching` does
         "time": datetime.now(UTC).isoformat(),
         "writes": [_described(write, changes.get(write.id, {})) for write in writes],
         "superseded": [asdict(each) for each in replaced],
+        "reverts": [revert.to_json() for revert in reverts],
         "unchecked": [write.id for write in facts if write.text is None],
     } | {key: [item.to_json() for item in items] for key, items in parts.items()}
     with views.journal.exporting(path) as partial:
@@ -103,9 +104,10 @@ def _described(write: Write, change: dict[int, float]) -> dict[str, Any]:
 
 def _page(data: dict[str, Any]) -> str:
     """Users' text enters only as JSON with no "<" in it, and the script shows it only as text nodes."""
-    page, style, script = (
-        package_files("ttt.audit").joinpath(f"page/report.{suffix}").read_text(encoding="utf-8")
-        for suffix in ("html", "css", "js")
+    page, style, *scripts = (
+        package_files("ttt.audit").joinpath("page", name).read_text(encoding="utf-8")
+        for name in ("report.html", "report.css", "entries.js", "charts.js", "report.js")
     )
+    script = "\n".join(['"use strict";', *scripts])
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return page.replace("/* style */", style).replace("/* script */", script).replace('"data goes here"', embedded)

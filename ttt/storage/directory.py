@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ttt.io import atomic
 from ttt.storage import chain, files, parts
 from ttt.storage.errors import DamagedError, NotFoundError, StoreError, explained
 from ttt.storage.locks import lock_for
@@ -83,8 +84,8 @@ class SessionDirectory:
                 files.make_folder(scratch / WRITES)
                 files.write(scratch / WRITES / file, data)
             if (scratch / WRITES).exists():
-                files.sync(scratch / WRITES)
-            files.sync(scratch)
+                atomic.sync(scratch / WRITES)
+            atomic.sync(scratch)
 
         self.root.upgrade()
         return self.root.publish(self.path, build, unless=self.path.exists)
@@ -118,7 +119,7 @@ class SessionDirectory:
             self.root.fill_reserve()  # nothing but an erasure may use the last of the disk
         try:
             files.write(self.path / PENDING, b"")
-            files.sync(self.path)
+            atomic.sync(self.path)
             if details is not None:
                 entry = entry | {"files": self._write(entry["id"], details, tensors or {})}
             obsolete = chain.extend(history, entry, rows)
@@ -142,24 +143,22 @@ class SessionDirectory:
 
     @contextmanager
     def exporting(self, target: Path) -> Iterator[Path]:
-        """The caller holds the lock, and the session is on disk."""
+        """The caller holds the lock."""
         self.root.require_outside(target)
-        try:
-            with files.appearing(target) as partial:
+        with ExitStack() as afterwards, explained(target), atomic.appearing(target) as partial:
+            if self.lock.attached:
                 with suppress(OSError):  # a full or read-only store can still be exported
                     files.write(self.path / PENDING, os.fsencode(partial))
-                    files.sync(self.path)
-                yield partial
-        finally:
-            with suppress(OSError):
-                files.remove(self.path / PENDING)
+                    afterwards.callback(atomic.remove, self.path / PENDING)
+                    atomic.sync(self.path)
+            yield partial
 
     def remove_killed_export(self) -> None:
         """The caller holds the lock. A copy that cannot be removed must not make the session unusable."""
         with suppress(OSError, ValueError):
             partial = Path(os.fsdecode((self.path / PENDING).read_bytes()))
             if partial.is_absolute() and _PARTIAL.fullmatch(partial.name):
-                files.remove(partial)
+                atomic.remove(partial)
 
     def _refresh(self) -> None:
         if self._epoch == self.lock.epoch:
@@ -173,7 +172,7 @@ class SessionDirectory:
                 raise DamagedError(self.path / JOURNAL, "it belongs to another session", chain.REMEDY)
             self.history = history
             if (self.path / PENDING).exists():
-                files.remove(self.path / f"{JOURNAL}-journal")  # the load has rolled back all that it had to
+                atomic.remove(self.path / f"{JOURNAL}-journal")  # the load has rolled back all that it had to
                 self._finish(list(set(files.names_in(self.path / WRITES)) - history.file_names()))
         self._epoch = self.lock.epoch
 
@@ -195,15 +194,15 @@ class SessionDirectory:
         files.make_folder(folder)
         for role, data in contents.items():
             files.write(folder / write_file_name(id, self.history.seq + 1, role), data)
-        files.sync(folder)
+        atomic.sync(folder)
         return digests
 
     def _finish(self, obsolete: list[str]) -> None:
         for name in obsolete:
-            files.remove(self.path / WRITES / name)
+            atomic.remove(self.path / WRITES / name)
         if obsolete and (self.path / WRITES).is_dir():
-            files.sync(self.path / WRITES)
-        files.remove(self.path / PENDING)
+            atomic.sync(self.path / WRITES)
+        atomic.remove(self.path / PENDING)
 
 
 def _remedy(node: Node) -> str:

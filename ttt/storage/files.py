@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ttt.io import atomic
 from ttt.storage.errors import DamagedError, StoreError, explained
 
 
@@ -41,27 +40,19 @@ def write(path: Path, data: bytes) -> None:
         os.close(descriptor)
 
 
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def make_folder(path: Path) -> None:
     if path.is_dir():
         return
     make_folder(path.parent)
     path.mkdir(mode=0o700, exist_ok=True)
     path.chmod(0o700)
-    sync(path.parent)
+    atomic.sync(path.parent)
 
 
 def move(source: Path, target: Path) -> None:
     source.rename(target)
     for folder in {source.parent, target.parent}:
-        sync(folder)
+        atomic.sync(folder)
 
 
 def require_new(target: Path, *, folder: bool = True) -> None:
@@ -74,21 +65,8 @@ def require_new(target: Path, *, folder: bool = True) -> None:
 @contextmanager
 def appearing(target: Path) -> Iterator[Path]:
     """A path at which to build a file or a folder outside the store. It then takes `target`'s place, or goes."""
-    partial = target.absolute().parent / f".ttt-{secrets.token_hex(4)}.partial"
-    with explained(target):
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            partial.replace(target)
-        finally:
-            remove(partial)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    with explained(target), atomic.appearing(target) as partial:
+        yield partial
 
 
 def names_in(folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ttt.storage import archive, branches, compaction, erasure, files
+from ttt.storage import archive, branches, compaction, erasure
 from ttt.storage.errors import NotFoundError, StaleError, StoreError
 from ttt.storage.names import check_name
 from ttt.storage.points import Point
@@ -174,10 +174,7 @@ class Journal(JournalReader):
 
         If the process is killed first, the next use of the store removes the unfinished copy.
         """
-        with (
-            self._open() as history,
-            (self._directory.exporting if history.seq else files.appearing)(target) as partial,
-        ):
+        with self._open(), self._directory.exporting(target) as partial:
             yield partial
 
     def require_outside(self, target: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ttt.io import atomic
 from ttt.storage import files
 from ttt.storage.errors import DamagedError, DiskFullError, StoreError, VersionError, explained
 from ttt.storage.locks import lock_for
@@ -110,9 +111,9 @@ class Root:
             with explained(self.path):
                 erase()
         except DiskFullError:
-            files.remove(self.path / RESERVE)
+            atomic.remove(self.path / RESERVE)
             with suppress(OSError):
-                files.sync(self.path)  # some file systems free the blocks only now
+                atomic.sync(self.path)  # some file systems free the blocks only now
             erase()
 
     @contextmanager
@@ -128,5 +129,5 @@ class Root:
 
     def _sweep(self) -> None:
         for name in self._leftovers():
-            files.remove(self.path / name)
-            files.sync(self.path)
+            atomic.remove(self.path / name)
+            atomic.sync(self.path)
