@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from ttt.audit.adapters import Adapter, module_name, require_format, require_no_adapter
 from ttt.audit.cost import Cost, measure
 from ttt.config import is_count
 from ttt.drift import Drift
@@ -20,6 +20,7 @@ from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.patching import device_of
 from ttt.modeling.prior import Prior
 from ttt.records.records import Recorder
+from ttt.rules.delta import Factors
 from ttt.sessions.session import Session, views_of
 from ttt.sessions.views import View, Views, plus
 from ttt.storage import NOW, Point, files
@@ -47,41 +48,28 @@ def export_adapter(
     at: Point = NOW,
     samples: int = 32,
     prior_tokens: int = 1,
+    format: str = "lora",
 ) -> Export:
-    """Write a LoRA adapter, exact unless `rank` cuts it down. `forget` cannot reach it.
+    """Write an adapter for PEFT ("lora") or llama.cpp ("gguf"), exact unless `rank` cuts it down.
 
+    `forget` cannot reach it. Absorbed documents are left out: see `export_document`.
     The cost of merging is measured on `samples` of the remembered sentences. The records are solved for against
     `prior_tokens` tokens' worth of ordinary text: 1 gives `merged_deltas`, and more gives less drift and less recall.
     """
     if rank is not None and not is_count(rank, 1):
         raise ConfigError(f"`rank` must be a whole number, at least 1, or None for the full rank; got {rank!r}.")
+    require_format(format)
     views, path = views_of(session), Path(folder).expanduser()
     with views.running():
         view, merged = _merged(views, path, at, samples, prior_tokens)
         full = min(views.lm.config.hidden_size, views.lm.config.intermediate_size)
         rank = min(int(rank or full), full)
         factors = {layer: _factors(delta, rank) for layer, delta in merged.items()}
-        exported = merged if rank == full else {layer: b @ a for layer, (b, a) in factors.items()}
+        exported = merged if rank == full else {layer: pair.dense() for layer, pair in factors.items()}
         result = _measured(views, view, path, rank, merged, exported, samples)
-    tensors = {
-        f"base_model.model.{_module(layer)}.lora_{side}.weight": factor.cpu().contiguous()
-        for layer, pair in factors.items()
-        for side, factor in zip("BA", pair, strict=True)
-    }
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": session.binding["model"] or None,
-        "revision": session.binding["revision"],
-        "r": rank,
-        "lora_alpha": rank,  # a scale of 1
-        "target_modules": [_module(layer) for layer in sorted(factors)],
-        "inference_mode": True,
-    }
-    with files.appearing(path) as partial:
-        files.make_folder(partial)
-        files.write(partial / "adapter_model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
-        files.write(partial / "adapter_config.json", json.dumps(config, indent=2).encode())
+    adapter = Adapter(factors, views.lm.config.model_type, session.binding["model"], session.binding["revision"])
+    with views.journal.exporting(path) as partial:
+        adapter.write(partial, format)
     return result
 
 
@@ -97,11 +85,11 @@ def export_merged(
         view, merged = _merged(views, path, at, samples, prior_tokens)
         tensors, exported = {name: tensor for name, tensor in lm.state_dict().items() if ".ttt_" not in name}, {}
         for layer, delta in merged.items():
-            base = tensors[name := f"{_module(layer)}.weight"]
+            base = tensors[name := f"{module_name(layer)}.weight"]
             tensors[name] = (base.float() + delta).to(base.dtype)
             exported[layer] = tensors[name].float() - base.float()
         result = _measured(views, view, path, None, merged, exported, samples)
-    with files.appearing(path) as partial:
+    with views.journal.exporting(path) as partial:
         files.make_folder(partial)
         lm.save_pretrained(partial, state_dict=tensors)
         views.tokenizer.save_pretrained(partial)
@@ -118,10 +106,7 @@ def _merged(views: Views, path: Path, at: Point, samples: int, prior_tokens: int
         raise ConfigError(f"`samples` must be a whole number, at least 0; got {samples!r}.")
     if not is_count(prior_tokens, 1):
         raise ConfigError(f"`prior_tokens` must be a whole number, at least 1; got {prior_tokens!r}.")
-    if any(hasattr(module, "adapter_layer_names") for module in views.lm.modules()):
-        raise UnsupportedError(
-            "This model has a PEFT adapter, which the export would lack. Export the whole session instead."
-        )
+    require_no_adapter(views.lm)
     if not (merged := _restrained(views, view := views.at(at), prior_tokens)):
         raise InputError(f"Session {views.journal.name!r} has no writes in force there, so there is no Δ to export.")
     return view, merged
@@ -136,17 +121,14 @@ def _restrained(views: Views, view: View, prior_tokens: int) -> dict[int, Tensor
     return plus(view.deltas, own.layer, delta)
 
 
-def _module(layer: int) -> str:
-    return f"model.layers.{layer}.mlp.down_proj"
-
-
-def _factors(delta: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """B [d, r] and A [r, f] whose product is nearest Δ. At full rank one is the identity, so nothing is rounded."""
+def _factors(delta: Tensor, rank: int) -> Factors:
+    """The factors whose product is nearest Δ. At full rank one is the identity, so nothing is rounded."""
     if rank == min(delta.shape):
         identity = torch.eye(rank, device=delta.device)
-        return (identity, delta) if rank == len(delta) else (delta, identity)
+        return Factors(identity, delta) if rank == len(delta) else Factors(delta.mT, identity)
     left, spread, right = torch.linalg.svd(delta, full_matrices=False)
-    return left[:, :rank] * spread[:rank].sqrt(), spread[:rank, None].sqrt() * right[:rank]
+    root = spread[:rank, None].sqrt()
+    return Factors(root * left.mT[:rank], root * right[:rank])
 
 
 def _measured(
