@@ -1,34 +1,7 @@
-import json
-
 import pytest
 
 from ttt.errors import InputError
-from ttt.io.sources import read_source
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, encoding="utf-8"):
-        text = content if isinstance(content, str) else json.dumps(content, indent=1)
-        (tmp_path / name).write_bytes(text.encode(encoding))
-        return read_source(tmp_path / name)
-
-    return read
-
-
-def lines(values):
-    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
-
-
-TURNS = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "I live in Oslo."},
-    {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "weather"}}]},
-    {"role": "tool", "name": "weather", "content": "Rain."},
-    {"role": "assistant", "content": "It rains."},
-    {"role": "user", "content": "My cat is Zoë."},
-]
-SAID = "I live in Oslo.\n\nMy cat is Zoë."
+from ttt.io import sources
 
 MARKDOWN = """\
 ---
@@ -61,131 +34,111 @@ ls *.txt
 """
 
 
-@pytest.mark.parametrize("text", ["# Not a heading\n* kept *\n", "[12:30] Mira: hello", '{"a": 1}', "[1, 2]"])
+@pytest.mark.parametrize("text", ["# Not a heading\n* kept *\n", "[12:30] Mira: hello", '{"a": 1}', "[1, 2]", "<b>"])
 def test_plain_text_is_unchanged(read, text):
     assert read("notes.txt", text) == text
 
 
-def test_markdown_loses_only_its_markup(read):
-    assert read("NOTES.MD", MARKDOWN).split("\n\n") == [
-        "About Mira",
-        "She lives in Oslo, near the park & uses snake_case.\nShe has 2 * 3 List<int> types.",
-        "tea",
-        "coffee",
-        "black",
+def test_plain_text_falls_into_paragraphs(contents):
+    assert contents("a", "\nOne\nline.\n \n\nTwo.\n").passages == ["One\nline.", "Two."]
+
+
+def test_markdown_loses_only_its_markup(contents):
+    found = contents("NOTES.MD", MARKDOWN)
+    assert found.passages == [
+        "About Mira\nShe lives in Oslo, near the park & uses snake_case.\nShe has 2 * 3 List<int> types.",
+        "- tea\n- coffee\n  1. black",
         "Quoted a cat",
-        "Name: Tom; City: Lima",
-        "Name: Ana",
+        "Name: Tom; City: Lima\nName: Ana",
         "ls *.txt",
-        "Bold end",
+        "Bold\nend",
+    ]
+    assert found.left_out == {"blocks of front matter": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "passages"),
+    [
+        ("The bus is the ~~12~~ 47.\n\n~~All of this.~~\n\n- ~~gone~~\n- kept", ["The bus is the 47.", "- kept"]),
+        ("Rent is <del>800</del> <s>850</s> 900.", ["Rent is 900."]),
+        ("- [x] Van hired\n\n- [ ] Keys cut\n  - [X] Priced", ["- Van hired\n- (not done yet) Keys cut\n  - Priced"]),
+        ("To pack:\n\n3. tent\n4. stove\n\nThat is all.", ["To pack:\n3. tent\n4. stove", "That is all."]),
+        ("Put it in a <title> or a <textarea>.\n\nThen stop.", ["Put it in a <title> or a <textarea>.", "Then stop."]),
+        ("One.\n\n</body></html>\n\nTwo.", ["One.", "Two."]),
+        ("```\nif a < b:\n\n    go()\n```", ["if a < b:\n\n    go()"]),
+    ],
+    ids=range(7),
+)
+def test_markdown(contents, text, passages):
+    assert contents("a.md", text).passages == passages
+
+
+@pytest.mark.parametrize(
+    "opening", ["Ida keeps goats.\n", "\nnote: Ida keeps goats.\n", "Note: Ida keeps goats.", "# A\nIda keeps goats."]
+)
+def test_text_between_rules_is_not_front_matter(read, opening):
+    text = read("a.md", f"---\n{opening}\n---\nOlle too.")
+    assert "Ida keeps goats." in text and text.endswith("Olle too.")
+
+
+PAGE = """<!DOCTYPE html><html><head><title>Tab</title><style>p { color: red }</style></head><body>
+<nav><a href="/">Home</a></nav><script>let a = "<p>no</p>";</script><!-- unsaid -->
+<h1>Shed</h1><p>The mower is
+  <b>petrol</b> &amp; <span style="text-decoration: line-through">new</span> old.<p hidden>Secret.
+<ul><li><input type=checkbox checked>Oiled<li><input type=checkbox>Sharpened</ul>
+<table><caption>Tools</caption><tr><th>Tool<th>Hook<tr><td>Rake<td>3</table>
+<table><tr><th>Tool<th>Hook<tr><td colspan=2>None<tr><td>Hoe<td>4</table>Loose text</body></html>"""
+
+
+@pytest.mark.parametrize("name", ["a.html", "a.txt"])
+def test_html_is_read_as_a_browser_shows_it(contents, name):
+    assert contents(name, PAGE).passages == [
+        "Shed\nThe mower is petrol & old.",
+        "- Oiled\n- (not done yet) Sharpened",
+        "Tools\nTool: Rake; Hook: 3",
+        "Tool; Hook\nNone\nHoe; 4",
+        "Loose text",
     ]
 
 
-def test_text_between_rules_is_not_front_matter(read):
-    assert read("a.md", "---\nMira lives in Oslo.\n\n---\nTom too.") == "Mira lives in Oslo.\n\nTom too."
-
-
-def test_markdown_with_no_text(read):
-    with pytest.raises(InputError, match=r"a\.md.*nothing to remember"):
-        read("a.md", "---\ntitle: x\n---\n<!-- soon -->\n")
-
-
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("name", "text"),
     [
-        ("list.json", TURNS),
-        ("wrapped.json", {"name": "chat", "text": "title", "messages": TURNS}),
-        ("turns.jsonl", lines(TURNS)),
-        ("chats.jsonl", lines([{"messages": TURNS[:3]}]) + "\n" + lines([{"messages": TURNS[3:]}])),
-        ("misnamed.json", lines(TURNS)),
-        ("misnamed.jsonl", TURNS),
-        ("misnamed.txt", lines(TURNS)),
-        ("capitals.json", [{"Role": t["role"].title(), "Content": t["content"]} for t in TURNS]),
-        ("nested.json", {"mapping": {str(i): {"message": turn} for i, turn in enumerate(TURNS)}}),
+        ("a.csv", 'plant,height,note\nFig,"1,5","Likes ""sun""; hates frost"\n\n,,\nYew,9\n'),
+        ("a.csv", 'sep=;\nplant;height;note\nFig;1,5;"Likes ""sun""; hates frost"\nYew;9;\n'),
+        ("a.tsv", 'plant\theight\tnote\nFig\t1,5\tLikes "sun"; hates frost\nYew\t9\t\n'),
     ],
+    ids=range(3),
 )
-def test_only_the_users_turns_are_kept(read, name, content):
-    assert read(name, content) == SAID
+def test_each_row_of_a_table_takes_its_headings(contents, name, text):
+    rows = ['plant: Fig; height: 1,5; note: Likes "sun"; hates frost', "plant: Yew; height: 9"]
+    assert contents(name, text).passages == rows
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_log_saved_on_windows(read, encoding):
-    assert read("a.jsonl", lines(TURNS).replace("\n", "\r\n"), encoding) == SAID
-
-
-def test_content_parts(read):
-    parts = [
-        {"type": "text", "text": "This is Rex."},
-        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
-        {"type": "tool_result", "content": "42"},
-        {"type": "input_text", "text": "He is 3."},
-    ]
-    assert read("a.json", [{"role": "user", "content": parts}]) == "This is Rex.\n\nHe is 3."
-
-
-def test_sharegpt(read):
-    turns = [{"from": "human", "value": "I keep bees."}, {"from": "gpt", "value": "Nice."}]
-    assert read("a.json", [{"id": "1", "conversations": turns}]) == "I keep bees."
-
-
-def test_named_speakers(read):
-    turns = [{"speaker": s, "text": t} for s, t in [("Mira", "Hi."), ("AI", "No."), ("Ai", 4711), ("Tom", "")]]
-    assert read("a.jsonl", lines(turns)) == "Mira: Hi.\n\nAi: 4711"
-    sessions = {"conversation": {"speaker_a": "Mira", "session_1": turns[:1], "session_2": turns[2:]}}
-    assert read("a.json", [sessions]) == "Mira: Hi.\n\nAi: 4711"
-
-
-def test_users_are_named_only_if_there_are_several(read):
-    turns = [{"role": "user", "name": name, "content": "I am here."} for name in ("Mira", "Tom")]
-    assert read("a.json", turns[:1]) == "I am here."
-    assert read("a.json", turns) == "Mira: I am here.\n\nTom: I am here."
-
-
-def test_colour_codes_are_removed(read):
-    coloured = "\x1b[1;32mI live in Oslo.\x1b[0m"
-    assert read("a.txt", coloured) == "I live in Oslo."
-    assert read("a.json", {"role": "user", "content": coloured + "\0"}) == "I live in Oslo."
-
-
-def test_odd_characters_in_a_turn(read):
-    assert read("a.jsonl", '{"role": "user", "content": "a\u2028b\\r\\nc\\ud83d"}') == "a\u2028b\nc\ufffd"
+def test_a_table_with_a_title_or_of_chat_turns(contents):
+    assert contents("a.csv", "My garden,\n\nplant,height\nFig,2").passages == ["My garden", "plant: Fig; height: 2"]
+    found = contents("a.csv", "Role,Content\nuser,I grow figs.\nassistant,You grow yews.")
+    assert (found.passages, found.left_out) == (["I grow figs."], {"turns by assistant": 1})
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "line"),
+    ("name", "text", "message"),
     [
-        ("a.jsonl", lines(TURNS[:2]) + '\n{"role": "user", "content": "x"\n' + lines(TURNS), 4),
-        ("a.jsonl", lines(TURNS) + '{"role": "us', 7),
-        ("a.json", '[\n {"role": "user",\n  "content": oops}\n]', 3),
-        ("a.json", '{"messages": [\n {"role": "user"},\n oops]}', 3),
-        ("a.json", "Just words.", 1),
+        ("a.rtf", r"{\rtf1 Hello\par}", "rich text"),
+        ("a.txt", r"{\rtf1 Hello\par}", "rich text"),
+        ("notes", '<?xml version="1.0"?><note>Hello</note>', "XML"),
+        ("a.eml", "From: ida\n\nH=C3=A9llo", "email"),
+        ("a.csv", "a,b\n1,2\n3,4\n5,6,7", "line 4: more cells than the CSV has headings"),
+        ("a.csv", 'a,b\n1,"2\n3,4', "not valid CSV"),
+        ("a.csv", ",,\n,,", "nothing to remember"),
+        ("a.md", "---\ntitle: x\n---\n<!-- soon -->\n", "nothing to remember. Left out: 1 block of front matter"),
+        ("a.html", "<!-- soon -->", "nothing to remember"),
+        ("a.md", "> " * 500 + "deep", "nesting"),
+        ("a.html", "<div>" * 5000 + "deep", "nesting"),
+        ("a.md", "x" * (sources.MAX_MARKUP + 1), "over the limit of 4,194,304 characters of Markdown"),
     ],
+    ids=range(12),
 )
-def test_broken_json_names_file_and_line(read, name, content, line):
-    with pytest.raises(InputError, match=rf"{name}', line {line}: this is not valid JSON"):
-        read(name, content)
-
-
-@pytest.mark.parametrize(
-    ("turn", "lack"),
-    [({"content": "Hi."}, "speaker"), ({"role": "user", "x": 1}, "text"), ({"speaker": "Tom"}, "text")],
-)
-def test_half_a_turn_is_not_dropped_in_silence(read, turn, lack):
-    with pytest.raises(InputError, match=f"line 7: this turn has no {lack}"):
-        read("a.jsonl", lines([*TURNS, turn]))
-
-
-@pytest.mark.parametrize("content", [[], {"a": 1}, TURNS[2:5], [{"role": "user", "content": " "}]])
-def test_a_log_with_nothing_to_remember(read, content):
-    with pytest.raises(InputError, match=r"a\.json.*nothing to remember"):
-        read("a.json", content)
-
-
-def test_endless_nesting(read):
-    with pytest.raises(InputError, match="nested too deeply"):
-        read("a.json", "[" * 100_000)
-
-
-def test_a_missing_file(tmp_path):
-    with pytest.raises(InputError, match="no file"):
-        read_source(tmp_path / "a.md")
+def test_what_cannot_be_read_right_is_refused_by_name(read, name, text, message):
+    with pytest.raises(InputError, match=f"{name}'.* {message}"):
+        read(name, text)

@@ -90,7 +90,7 @@ def _given(text: str | None, file: Path | None, source: str | None) -> tuple[str
         return require_text(text), source
     from ttt.io.sources import read_source
 
-    return require_text(read_source(file)), source or file.name
+    return require_text(read_source(file).text), source or file.name
 
 
 def print_written(write: Write) -> None:

@@ -1,219 +1,130 @@
-"""The text to remember from a user's file: plain text, Markdown, or a chat log."""
+"""What a user's file says, as passages: from plain text, Markdown, HTML, a table or a chat log."""
 
-import json
+import csv
+import io
+import logging
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from html import unescape
 from pathlib import Path
 from typing import Any
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-
 from ttt.errors import InputError
-from ttt.io.text import read_text
+from ttt.io import chats, markup
+from ttt.io.rows import json_values
+from ttt.io.text import normalised, read_text
 
-_MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+logger = logging.getLogger(__name__)
+
+MAX_MARKUP = 2**22  # characters of Markdown or HTML
+
+_FORMATS = {
+    **dict.fromkeys([".md", ".markdown", ".mdown", ".mkd"], "Markdown"),
+    **dict.fromkeys([".html", ".htm", ".xhtml"], "HTML"),
+    **dict.fromkeys([".csv", ".tsv"], "CSV"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "JSON"),
+}
+_REFUSED = {
+    ".rtf": "rich text (RTF)",
+    ".ipynb": "a Jupyter notebook",
+    ".ics": "a calendar (iCalendar)",
+    ".vcf": "an address book (vCard)",
+    **dict.fromkeys([".xml", ".enex", ".opml", ".svg"], "XML markup"),
+    **dict.fromkeys([".eml", ".mbox", ".mht", ".mhtml"], "email (MIME)"),
+    **dict.fromkeys([".srt", ".vtt"], "subtitles"),
+}
+_OPENINGS = {".rtf": r"\{\\rtf", ".html": r"(<\?xml[^>]*>\s*)?<(!doctype html|html)\b", ".xml": r"<\?xml"}
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")  # left in text that was saved from a terminal
 
 
-def read_source(path: Path) -> str:
-    """The file's prose, with a blank line between its blocks or turns.
-
-    The suffix tells Markdown and JSON. Any other file is plain text, unless it holds a whole chat log.
-    """
-    path = Path(path)
-    text, name, suffix = _COLOUR_CODE.sub("", read_text(path)), repr(str(path)), path.suffix.lower()
-    if suffix in _MARKDOWN_SUFFIXES:
-        if prose := _join(_markdown_blocks(text)):
-            return prose
-        raise InputError(f"{name} holds only markup, so there is nothing to remember. Name a file with text.")
-    if suffix in _JSON_SUFFIXES:
-        return _chat_text(_chat_turns(text, name), name)
-    turns = []
-    if text.lstrip().startswith(("{", "[")):
-        with suppress(InputError):
-            turns = _chat_turns(text, name)
-    return _chat_text(turns, name) if turns else text
-
-
-def _join(blocks: Iterator[str]) -> str:
-    return "\n\n".join(filter(None, map(str.strip, blocks)))
-
-
-# Markdown
-
-_FRONT_MATTER = re.compile(
-    r"\s*+(---|\+\+\+)[ \t]*\n(?=(?:#.*\n|\n)*+[\w\"' -]+[:=])(?s:.*?)\n(?:\1|\.\.\.)[ \t]*(?:\n|$)"
-)
-_TASK_BOX = re.compile(r"^\[[ xX]\] ")
-_HIDDEN_HTML = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)
-# Only HTML's own tags are markup: the brackets of List<int> and <your name> are text.
-_BLOCK_TAG = re.compile(
-    r"</?(?:p|div|h[1-6]|hr|[uod]l|li|d[td]|table|thead|tbody|tr|pre|blockquote|details|summary|center"
-    r"|section|figure|figcaption)(?:\s[^<>]*)?/?>",
-    re.IGNORECASE,
-)
-_GAP_TAG = re.compile(r"<br\s*/?>|</t[dh]>", re.IGNORECASE)
-_INLINE_TAG = re.compile(
-    r"</?(?:[abisu]|em|strong|span|code|kbd|su[bp]|small|mark|del|ins|abbr|font|img|picture|source|video"
-    r"|t[dh])(?:\s[^<>]*)?/?>",
-    re.IGNORECASE,
-)
-
-
-def _markdown_blocks(text: str) -> Iterator[str]:
-    if front_matter := _FRONT_MATTER.match(text):
-        text = text[front_matter.end() :]
-    parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
-    table: list[list[str]] = []
-    for token in parser.parse(text):
-        if token.type == "tr_open":
-            table.append([])
-        elif token.type == "table_close":
-            yield from _table_rows(table)
-            table = []
-        elif token.type == "inline" and table:
-            table[-1].append(_inline_text(token).strip())
-        elif token.type == "inline":
-            yield _TASK_BOX.sub("", _inline_text(token))
-        elif token.type in ("fence", "code_block"):
-            yield token.content
-        elif token.type == "html_block":
-            yield from re.split(r"\n\s*\n", unescape(_without_tags(token.content)))
-
-
-def _table_rows(table: list[list[str]]) -> Iterator[str]:
-    """Each row is remembered alone, so each cell takes its column's heading along."""
-    headings, *rows = table
-    if not rows:
-        yield "; ".join(filter(None, headings))
-    for row in rows:
-        cells = zip(headings, row, strict=True)
-        yield "; ".join(f"{heading}: {cell}" if heading else cell for heading, cell in cells if cell)
-
-
-def _inline_text(token: Token) -> str:
-    if token.type in ("inline", "image"):
-        return "".join(map(_inline_text, token.children or []))
-    if token.type in ("softbreak", "hardbreak"):
-        return "\n"
-    return _without_tags(token.content) if token.type == "html_inline" else token.content
-
-
-def _without_tags(html: str) -> str:
-    return _INLINE_TAG.sub("", _GAP_TAG.sub(" ", _BLOCK_TAG.sub("\n\n", _HIDDEN_HTML.sub("", html))))
-
-
-# Chat logs
-
-_SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
-_WEAK_SPEAKER_KEYS = ("sender_name", "name", "username", "user")  # these also name things that are no turns
-_TEXT_KEYS = ("content", "value", "text", "parts", "message", "utterance")
-_LOG_KEYS = ("messages", "conversations", "conversation", "turns")
-_USERS = ("user", "human")
-_MACHINES = re.compile(
-    r"(?i:assistant|system|developer|model|gpt|chatgpt|bot|chatbot|observation|ipython"
-    r"|(?:tool|function)(?:[_ -]?(?:call|result|response))?s?)|ai|AI"  # "Ai" is a person's name
-)
-_SHAPE = 'Give turns such as {"role": "user", "content": "..."} or {"speaker": "Mira", "text": "..."}.'
-_SPACE = re.compile(r"\s*")
-
-
 @dataclass(frozen=True)
-class _Turn:
-    speaker: str
-    text: str  # empty for a machine's turn
-    name: str = ""  # a user's own name, where the log gives one beside the role
+class Contents:
+    passages: list[str]  # each a message, a paragraph, a list, a table, or a row of a CSV file; of any length
+    text: str  # a plain file as it is; else the passages, with a blank line between them
+    left_out: dict[str, int]  # such as {"turns by assistant": 3}
 
 
-def _chat_text(turns: list[_Turn], name: str) -> str:
-    several_users = len({turn.name for turn in turns if turn.text and turn.speaker.lower() in _USERS}) > 1
-
-    def spoken(turn: _Turn) -> str:
-        if turn.speaker.lower() not in _USERS:
-            return f"{turn.speaker}: {turn.text}"
-        return f"{turn.name}: {turn.text}" if several_users and turn.name else turn.text
-
-    if not (text := _join(spoken(turn) for turn in turns if turn.text)):
-        raise InputError(
-            f"{name} has nothing to remember: assistant, system and tool turns are left out, and no other "
-            "turn has text. Name a log with a user's or a named speaker's turns."
-        )
-    # JSON can spell what read_text would not let through: "\r", NUL, and half of a surrogate pair.
-    text = _COLOUR_CODE.sub("", text).replace("\0", "")
-    return re.sub("[\ud800-\udfff]", "\ufffd", re.sub(r"\r\n?", "\n", text))
-
-
-def _chat_turns(text: str, name: str) -> list[_Turn]:
-    try:
-        turns = [t for line, value in _json_values(text, name) for t in _turns(value, f"{name}, line {line}")]
-    except RecursionError:
-        raise InputError(f"{name} is nested too deeply to be a chat log. {_SHAPE}") from None
-    if not turns:
-        raise InputError(f"{name} is JSON with no chat turns, so there is nothing to remember. {_SHAPE}")
-    return turns
-
-
-def _json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value, with the line on which it starts."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # numbers stay as they were written
-    line, previous, end = 1, 0, 0
-    while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
-        line += text.count("\n", previous, start)
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # In JSON Lines, the parser notices an unfinished line only on the next one.
-            opening = text[start:].partition("\n")[0].rstrip()
-            one_a_line = opening.startswith('{"') and not opening.endswith(("[", "{", ","))
-            raise InputError(
-                f"{name}, line {line if one_a_line else error.lineno}: this is not valid JSON "
-                f"({error.msg.removesuffix(' at').removesuffix(' starting')}). Correct that line."
-            ) from None
-        yield line, value
-        previous = start
-
-
-def _turns(value: Any, place: str, *, listed: bool = True) -> Iterator[_Turn]:
-    """The turns anywhere in a JSON value. `listed` says that it stands where a turn is expected."""
-    if isinstance(value, list):
-        for number, item in enumerate(value, 1):
-            yield from _turns(item, f"{place}, item {number}", listed=listed)
-    if not isinstance(value, dict):
-        return
-    fields = {key.strip().lower(): item for key, item in value.items()}
-    if logs := [fields[key] for key in _LOG_KEYS if isinstance(fields.get(key), list | dict)]:
-        yield from _turns(logs[0], place)
-        return
-    said = [fields[key] for key in _TEXT_KEYS if key in fields]
-    keys = _SPEAKER_KEYS + _WEAK_SPEAKER_KEYS if said and listed else _SPEAKER_KEYS
-    speaker = next(filter(None, (_speaker(fields.get(key)) for key in keys)), "")
-    speaks = speaker.lower() in _USERS or "speaker" in fields  # an "author" may be a whole log's
-    if speaker and _MACHINES.fullmatch(speaker):
-        yield _Turn(speaker, "")
-    elif speaker and said:
-        yield _Turn(speaker, next(filter(None, map(_content, said)), ""), _speaker(fields.get("name")))
-    elif listed and (speaks or any(isinstance(item, str) for item in said)):
-        raise InputError(f"{place}: this turn has no {'text' if speaker else 'speaker'}. {_SHAPE}")
+def read_source(path: Path, encoding: str | None = None) -> Contents:
+    """The suffix tells the format. A file with none of ours is plain text, unless it is plainly something else."""
+    path, left_out = Path(path), Counter[str]()
+    text, name, suffix = _COLOUR_CODE.sub("", read_text(path, encoding)), repr(str(path)), path.suffix.lower()
+    if suffix not in _FORMATS:
+        suffix = next((key for key, opening in _OPENINGS.items() if re.match(rf"(?i)\s*{opening}", text)), suffix)
+    if suffix in _REFUSED:
+        raise InputError(f"{name} is {_REFUSED[suffix]}, which is not read. Save its text as plain text or Markdown.")
+    kind = _FORMATS.get(suffix)
+    if kind in ("Markdown", "HTML"):
+        if len(text) > MAX_MARKUP:
+            raise InputError(f"{name} is over the limit of {MAX_MARKUP:,} characters of {kind}. Split it into parts.")
+        passages = (markup.from_html if kind == "HTML" else markup.from_markdown)(text, name, left_out)
+    elif kind == "CSV":
+        passages = _table(text, name, left_out)
+    elif kind == "JSON":
+        passages = chats.passages(json_values(text.split("\n"), name), left_out)
     else:
-        for item in fields.values():
-            yield from _turns(item, place, listed=False)
+        passages = []
+        with suppress(InputError):
+            if re.match(r"\s*[\[{]", text):  # perhaps a chat log under another name
+                passages = chats.passages(json_values(text.split("\n"), name), left_out)
+        if not passages:
+            return Contents([part.strip() for part in re.split(r"\n\s*\n", text.strip())], text, {})
+    return _contents(passages, name, left_out, chats.SHAPE if kind == "JSON" else "Name a file with text.")
 
 
-def _speaker(value: Any) -> str:
-    if isinstance(value, dict):
-        value = value.get("role") or value.get("name")
-    return value.strip() if isinstance(value, str) else ""
+def read_messages(messages: Sequence[Any]) -> Contents:
+    """What the user said in a list of chat messages, by the same rules as in a file."""
+    left_out = Counter[str]()
+    passages = chats.passages([("The messages", messages)], left_out)
+    return _contents(passages, "The list of messages", left_out, chats.SHAPE)
 
 
-def _content(value: Any) -> str:
-    """The text of a turn's content. Images, files and the results of tools have none."""
-    if isinstance(value, list):
-        return _join(map(_content, value))
-    if isinstance(value, dict) and value.get("type", "text") in ("text", "input_text"):
-        return _content(value.get("text") or value.get("parts") or value.get("content"))
-    return value.strip() if isinstance(value, str) else ""
+def _contents(passages: list[str], name: str, left_out: Counter[str], remedy: str) -> Contents:
+    # JSON can spell what `read_text` would not let through: "\r", NUL, and half of a surrogate pair.
+    passages = [re.sub("[\ud800-\udfff]", "\ufffd", _COLOUR_CODE.sub("", each).replace("\0", "")) for each in passages]
+    passages = [normalised(each) for each in passages if each.strip()]
+    counts = dict((+left_out).most_common())
+    listed = [f"{count:,} {what.replace('s ', ' ', count == 1)}" for what, count in counts.items()]
+    summary = f" Left out: {', '.join(listed)[:400]}." if listed else ""
+    if not passages:
+        raise InputError(f"{name} has nothing to remember.{summary} {remedy}")
+    if summary:
+        logger.info(f"{name} has {len(passages):,} passage{'s' * (len(passages) > 1)}.{summary}")
+    return Contents(passages, "\n\n".join(passages), counts)
+
+
+def _table(text: str, name: str, left_out: Counter[str]) -> list[str]:
+    """A passage for each row under the headings, and for each line of a title above them."""
+    text = re.sub(r"(?i)\Asep=.\n", "\n", text)  # Excel's hint
+
+    def regularity(delimiter: str) -> tuple[int, int]:
+        """How many of the first rows agree on a number of columns above one, and that number."""
+        widths = Counter(map(len, csv.reader(text[:65536].split("\n"), delimiter=delimiter, skipinitialspace=True)))
+        return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 1))
+
+    delimiter = max(",;\t|", key=regularity)  # `csv.Sniffer` gives up on a title, or on one short row
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, line {reader.line_num}: this is not valid CSV ({error}). Check its quotes."
+        ) from None
+    filled = [sum(map(bool, cells)) for _, cells in rows]
+    most = max(filled, default=0)
+    top = next((index for index, count in enumerate(filled) if 2 * count > most), 0)
+    titles, body = [" ".join(filter(None, cells)) for _, cells in rows[:top]], rows[top + 1 :]
+    if not body:
+        return [markup.row_text([], cells) for _, cells in rows]
+    headings = rows[top][1]
+    for line, cells in body:
+        if any(cells[len(headings) :]):
+            raise InputError(
+                f"{name}, line {line}: more cells than the CSV has headings. Quote a cell's {delimiter!r}."
+            )
+    if {"role", "content"} <= {heading.lower() for heading in headings}:
+        turns = ((f"{name}, line {line}", dict(zip(headings, cells, strict=False))) for line, cells in body)
+        return chats.passages(turns, left_out)
+    logger.info(f"Line {rows[top][0]} of {name} was read as its headings: {', '.join(headings)[:200]}.")
+    return titles + [markup.row_text(headings, cells) for _, cells in body]
