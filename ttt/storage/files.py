@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ttt.io import atomic
@@ -60,13 +58,6 @@ def require_new(target: Path, *, folder: bool = True) -> None:
     with explained(target):
         if target.exists() and not (folder and target.is_dir() and not any(target.iterdir())):
             raise StoreError(f"{str(target)!r} exists, and an export overwrites nothing. Choose another path.")
-
-
-@contextmanager
-def appearing(target: Path) -> Iterator[Path]:
-    """A path at which to build a file or a folder outside the store. It then takes `target`'s place, or goes."""
-    with explained(target), atomic.appearing(target) as partial:
-        yield partial
 
 
 def names_in(folder: Path) -> list[str]:

@@ -45,7 +45,7 @@ function element(tag, text = "", className = "") {
 
 function pointName(point) {
   const snapshot = data.snapshots.find((each) => each.point === point);
-  return snapshot ? `the snapshot “${snapshot.name}”` : point === "clean" ? "the start" : `write ${point}`;
+  return (point === "clean" ? "the start" : `write ${point}`) + (snapshot ? ` (the snapshot “${snapshot.name}”)` : "");
 }
 
 function writeEntries() {
@@ -89,5 +89,5 @@ const entries = unsorted
     at: Date.parse(entry.time),
     colour: STATUSES[entry.statuses.at(-1)][0],
     tags: ["all", ...entry.statuses, ...(entry.text === null || entry.cut ? [UNSEARCHED] : [])],
-    searched: [entry.id, entry.text, entry.source].filter(Boolean).map(folded), // what is stored, and none of the notes
+    searched: [entry.text, entry.source].filter(Boolean).map(folded), // what is stored, and none of the notes
   }));

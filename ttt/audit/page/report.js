@@ -52,7 +52,7 @@ function warnOfUnsearched(writes) {
   const ids = (list) => list.slice(0, 5).map((write) => write.id).join(", ") + (list.length > 5 ? ", …" : "");
   $("unsearched").textContent = [
     bare.length && `${counted(bare.length, "write")} could not be searched, because the text was not kept (${ids(bare)}).`,
-    cut.length && `Only the start of ${counted(cut.length, "long text")} was searched (${ids(cut)}); “ttt forget --matching TEXT --dry-run” searches whole texts.`,
+    cut.length && `Only the start of ${counted(cut.length, "long text")} was searched (${ids(cut)}); “ttt forget SESSION --matching TEXT --dry-run” searches whole texts.`,
     bare.length + cut.length && `To list such writes, clear the search and choose “${UNSEARCHED}”.`,
   ].filter(Boolean).join(" ");
 }
@@ -60,7 +60,7 @@ function warnOfUnsearched(writes) {
 function filter() {
   const ends = [$("from").value || 0, $("to").value || entries.length - 1].map(Number);
   const period = entries.slice(Math.min(...ends), Math.max(...ends) + 1), wanted = folded($("filter").value).trim();
-  const found = period.filter((entry) => !wanted || entry.searched.some((text) => text.includes(wanted)));
+  const found = period.filter((entry) => !wanted || entry.id?.startsWith(wanted.toLowerCase()) || entry.searched.some((text) => text.includes(wanted)));
   const having = (tag, list) => list.filter((entry) => entry.tags.includes(tag));
   Object.assign(state, { period, shown: having(state.tag, found), page: 0 });
   for (const button of $("statuses").children) {
