@@ -4,7 +4,7 @@ mode: continued
 model:
   base: Qwen/Qwen3-8B-Base  # ours: the base model, not the chat model
   architecture: ../models/qwen3-8b.json
-  config:  # ours: room for the rows
+  config:  # ours: room for the rows. Their released configs set no YaRN
     max_position_embeddings: 65536
     rope_parameters: {rope_type: yarn, factor: 2.0, original_max_position_embeddings: 32768}
 fast_weights:
@@ -24,11 +24,14 @@ batch_size: 64
 micro_batch_size: 1  # ours
 learning_rate: 5e-6
 schedule: cosine
+decay_ratio: 0.9
+min_learning_rate: 1e-7  # ours: the default of VeOmni, whose `lr_decay_ratio` this is
 warmup: 0.02
 weight_decay: 0.1
 max_grad_norm: 1.0
 
 engine: fsdp2
+ranks: 8  # ours: the fewest GPUs of 80 GB that it is sized for; it takes up to 64
 precision: bf16
 attention: auto  # FlashAttention, as theirs, where it is installed
 gradient_checkpointing: true  # ours

@@ -19,12 +19,15 @@ data:
 steps: 19074  # 20B tokens
 batch_size: 32  # ours
 learning_rate: 5e-4
-schedule: cosine  # ours, as in their continued training; so are the next three
+schedule: cosine  # ours, as in their continued training; so are the next five
+decay_ratio: 0.9
+min_learning_rate: 1e-7
 warmup: 0.02
 weight_decay: 0.1
 max_grad_norm: 1.0
 
 engine: fsdp2  # ours, like the rest
+ranks: 8
 precision: bf16
 gradient_checkpointing: true
 eval_every: 1000

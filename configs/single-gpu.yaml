@@ -22,6 +22,7 @@ batch_size: 8
 learning_rate: 1e-4
 weight_decay: 0
 
+ranks: 1
 precision: bf16
 gradient_checkpointing: true
 eval_every: 100

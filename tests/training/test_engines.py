@@ -54,15 +54,18 @@ def assert_same_run(found, expected):
         ("zero3", "DeepSpeedEngine", 0.5, 0.5),
     ],
 )
-def test_two_ranks_match_one_process_also_across_a_kill(recipe, alone, tmp_path, engine, wrapper, held, stepped):
-    settings = f"engine={engine}", "gradient_checkpointing=true", "resume=true"
-    assert launch(workers.train, recipe(*settings), 4)[0] == -signal.SIGKILL
+def test_two_ranks_match_one_process_also_across_sigterm(recipe, alone, tmp_path, engine, wrapper, held, stepped):
+    settings = f"engine={engine}", "gradient_checkpointing=true", "resume=true", "save_every=0"
+    assert launch(workers.train, recipe(*settings), None, 3) == [0, 0]
+    assert [path.name for path in (tmp_path / "run").iterdir() if path.is_dir()] == ["step-000002"]
     assert launch(workers.train, recipe(*settings)) == [0, 0]
     assert_same_run(tmp_path / "run", alone())
     count = sum(tensor.numel() for tensor in weights(alone() / "final").values())
     for rank in range(2):
         evidence = json.loads((tmp_path / f"run.rank{rank}.json").read_text())
-        assert evidence.pop("wrapper") == wrapper
+        assert (evidence.pop("wrapper"), evidence.pop("is_fsdp2")) == (wrapper, engine == "fsdp2")
+        # Between two micro-batches. With gradient sync off, FSDP2 would hold whole gradients and none of a shard.
+        assert evidence.pop("gradients_held") == pytest.approx(held * count, rel=0.01) or "zero" in engine
         assert evidence == pytest.approx({"weights_held": held * count, "weights_stepped": stepped * count}, rel=0.01)
 
 

@@ -2,21 +2,25 @@
 
 import fcntl
 import json
+import math
 import os
 import shutil
+import signal
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
 
 import ttt
-from tests.helpers import ROOT, assert_identical, assert_match, byte_tokenizer, stock, token_losses
+from tests.helpers import ROOT, assert_identical, assert_match, byte_tokenizer, randomise, stock, token_losses
 from tests.training.helpers import documents, records, save, weights, write_jsonl
 from ttt.training import read_recipe, train
 from ttt.training.checkpoints import TrainingError
 from ttt.training.folder import RunFolder
 from ttt.training.monitor import Monitor
 from ttt.training.packing import TextRows
+from ttt.training.trainer import FastWeightTrainer
 
 
 def mean_loss(model, batch):
@@ -32,7 +36,8 @@ def contents(folder):
 
 
 def test_a_tiny_model_learns_to_recall_beyond_its_attention(tmp_path):
-    metrics = train(read_recipe(ROOT / "configs/tiny-recall.yaml", [f"output_dir={tmp_path}", "device=cpu"]))["metrics"]
+    settings = [f"output_dir={tmp_path}", "device=cpu", "steps=200", "schedule=constant", "data.held_out_rows=128"]
+    metrics = train(read_recipe(ROOT / "configs/tiny-recall.yaml", settings))["metrics"]
     assert metrics["write_on"] >= 0.95
     assert metrics["write_off"] <= 0.10
 
@@ -91,6 +96,51 @@ def test_the_fit_alone_lowers_the_held_out_loss(recipe, tmp_path):
     zero, fitted = (train(recipe(*settings, f"fast_weights.init={x}", name=x))["metrics"] for x in ("zero", "fit"))
     assert zero["write_on"] == zero["write_off"] == fitted["write_off"]
     assert fitted["write_on"] < fitted["write_off"] - 0.1
+
+
+def test_a_fit_that_is_worse_than_no_write_warns(recipe, stock_base, monkeypatch):
+    monkeypatch.setattr("ttt.training.running.fit_fast_weights", lambda lm, *_: randomise(lm))
+    settings = "fast_weights={init: fit, fit_tokens: 100, lr: 100}", "steps=0", f"model.base={stock_base}"
+    with pytest.warns(ttt.TTTWarning, match="fit is worse than no write"):
+        metrics = train(recipe(*settings))["metrics"]
+    assert metrics["write_on"] > metrics["write_off"]
+
+
+def test_the_rate_reaches_its_floor_after_the_decay_ratio(recipe, tmp_path):
+    train(recipe("steps=8", "batch_size=1", "warmup=0", "decay_ratio=0.5", "min_learning_rate=2e-4", "save_every=0"))
+    expected = [2e-4 + 1.8e-3 * (1 + math.cos(math.pi * min(step / 4, 1))) / 2 for step in range(8)]
+    assert [record["learning_rate"] for record in records(tmp_path / "run")] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("passes", "saved"), [(1, None), (2, 1), (5, 2), (6, 3)])
+def test_sigterm_saves_the_last_complete_step_and_resuming_loses_nothing(recipe, tmp_path, monkeypatch, passes, saved):
+    """A step has two passes, so the signal comes at a step's end or in its middle."""
+    calls, compute_loss, handler = count(1), FastWeightTrainer.compute_loss, signal.getsignal(signal.SIGTERM)
+
+    def signalled(*args, **kwargs):
+        if next(calls) == passes:
+            signal.raise_signal(signal.SIGTERM)
+        return compute_loss(*args, **kwargs)
+
+    monkeypatch.setattr(FastWeightTrainer, "compute_loss", signalled)
+    settings = "micro_batch_size=2", "resume=true"
+    result = train(recipe(*settings))
+    assert (result["stopped"], result["steps"]) == (True, saved or 0)
+    assert result["checkpoint"] == (saved and str(tmp_path / f"run/step-{saved:06d}"))
+    assert signal.getsignal(signal.SIGTERM) == handler
+    resumed, unbroken = (train(recipe(*settings, name=name)) for name in ("run", "unbroken"))
+    assert not resumed["stopped"]
+    assert_identical(weights(Path(resumed["checkpoint"])), weights(Path(unbroken["checkpoint"])))
+
+
+def test_a_run_of_the_first_release_resumes(recipe, tmp_path):
+    shutil.rmtree(train(recipe())["checkpoint"])
+    run = json.loads((tmp_path / "run/run.json").read_text())
+    del run["recipe"]["decay_ratio"], run["recipe"]["data"]["sources"][0]["encoding"]
+    (tmp_path / "run/run.json").write_text(json.dumps(run))
+    with pytest.raises(ttt.ConfigError, match=r"`decay_ratio` is 1\.0, not 0\.9"):
+        train(recipe("resume=true", "decay_ratio=0.9"))
+    assert train(recipe("resume=true"))["steps"] == 4
 
 
 @pytest.mark.parametrize(("after_step", "message"), [(3, "loss of step 4 is not finite"), (4, "After step 4, lm_head")])

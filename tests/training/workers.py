@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.tensor import DTensor
 
 from tests.helpers import assert_match
@@ -21,9 +21,12 @@ from ttt.training.folder import RunFolder
 from ttt.training.monitor import Monitor
 
 
-def train(recipe, die_saving=None):
-    """Train, and leave evidence of the engine beside the run. Die in the middle of saving step `die_saving`."""
-    publish, on_log = RunFolder.publish, Monitor.on_log
+def train(recipe, die_saving=None, terminate_in=None):
+    """Train, and leave evidence of the engine beside the run.
+
+    Die in the middle of saving step `die_saving`. In the middle of step `terminate_in`, the last rank gets SIGTERM.
+    """
+    publish, on_substep_end = RunFolder.publish, Monitor.on_substep_end
 
     def publish_or_die(folder, step):
         if step == die_saving:
@@ -32,15 +35,20 @@ def train(recipe, die_saving=None):
 
     def witnessed(monitor, *args, **kwargs):
         lm, (_, stepped) = monitor.trainer.objective.lm, state._stepped(monitor.trainer)
+        weights = state.named_weights(lm).values()
         evidence = {
             "wrapper": type(monitor.trainer.model_wrapped).__name__,
-            "weights_held": sum(_local(p).numel() for p in state.named_weights(lm).values()),
+            "is_fsdp2": monitor.trainer.accelerator.is_fsdp2,
+            "gradients_held": sum(_local(p.grad).numel() for p in weights if p.grad is not None),
+            "weights_held": sum(_local(p).numel() for p in weights),
             "weights_stepped": sum(_local(p).numel() for p in stepped),
         }
         Path(f"{recipe.output_dir}.rank{os.environ['RANK']}.json").write_text(json.dumps(evidence))
-        on_log(monitor, *args, **kwargs)
+        if monitor.progress.step + 1 == terminate_in and int(os.environ["RANK"]) + 1 == engines.launched_ranks():
+            signal.raise_signal(signal.SIGTERM)
+        on_substep_end(monitor, *args, **kwargs)
 
-    RunFolder.publish, Monitor.on_log = publish_or_die, witnessed
+    RunFolder.publish, Monitor.on_substep_end = publish_or_die, witnessed
     if recipe.engine.startswith("zero") or recipe.context_parallel > 1:
         # DeepSpeed then uses gloo. Its own all-reduce for CPUs must be compiled, and spins while it waits.
         import_module("deepspeed.comm.torch").build_shm_op = lambda: None
@@ -61,6 +69,7 @@ def _use_fully_shard():
         initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP  # or the next state undoes it
 
     AcceleratorState.__init__ = with_plugin
     engines.require_runnable = lambda *_: None

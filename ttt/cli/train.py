@@ -14,7 +14,7 @@ import typer
 
 from ttt import training
 from ttt.cli import models
-from ttt.cli.output import Json, note, print_json, print_table, say
+from ttt.cli.output import Encoding, Json, note, print_json, print_table, say
 from ttt.errors import ConfigError
 
 
@@ -29,10 +29,11 @@ def train(
     ] = False,
     ranks: Annotated[int | None, typer.Option(min=1, help="With --dry-run: how many processes to plan for.")] = None,
     local_rank: Annotated[int | None, typer.Option("--local_rank", hidden=True)] = None,  # from DeepSpeed's launcher
+    encoding: Encoding = None,
     json: Json = False,
 ) -> None:
     """Train the learned rule: from scratch, with all weights, or with the base frozen."""
-    recipe = training.read_recipe(config, [*(overrides or ()), *(["resume=true"] if resume else ())])
+    recipe = training.read_recipe(config, [*(overrides or ()), *(["resume=true"] if resume else ())], encoding)
     if ranks is not None and not dry_run:
         raise ConfigError("--ranks is for --dry-run. To train on several processes, use a launcher in train/.")
 
@@ -57,6 +58,9 @@ def train(
         print_json(result)
     elif dry_run:
         _print_plan(result)
+    elif result["stopped"]:
+        saved = f"The checkpoint is {result['checkpoint']}" if result["checkpoint"] else "There was nothing to save"
+        say(f"Stopped by SIGTERM after {result['steps']:,} steps. {saved}. Go on with --resume.")
     else:
         say(f"After {result['steps']:,} steps and {result['tokens']:,} tokens: {describe(result['metrics'])}.")
         say(f"The checkpoint is {result['checkpoint']}")

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import is_flash_attn_2_available
 
-from ttt.extras import require_extra
+from ttt.extras import FLASH_ADVICE, require_extra
 from ttt.training.recipe import SHARDED_ENGINES, Recipe, require
 
 
@@ -83,8 +83,8 @@ def require_runnable(recipe: Recipe, setup: Setup) -> None:
     )
     require(
         setup.attention == "sdpa" or (on_gpu and setup.precision == "bf16" and is_flash_attn_2_available()),
-        "flash-attn needs an Ampere or later GPU, `precision: bf16` and `pip install flash-attn`. "
-        "Without them, set `attention=sdpa`.",
+        "`attention: flash_attention_2` needs an Ampere or later GPU, `precision: bf16` and flash-attn. "
+        f"Without them, set `attention=sdpa`. {FLASH_ADVICE}",
     )
     require(
         setup.engine == "single" or ("LOCAL_RANK" in os.environ and (setup.ranks > 1 or setup.is_sharded)),
@@ -107,6 +107,8 @@ def training_arguments(recipe: Recipe, setup: Setup) -> Any:
         options |= {name: True, f"{name}_kwargs": {"use_reentrant": False}}
     if setup.engine == "fsdp2":
         options |= {"fsdp": True, "fsdp_config": {"version": 2}}
+        # Or else every rank would keep whole fp32 gradients until the last micro-batch of a step.
+        options["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     if setup.is_deepspeed:
         options["deepspeed"] = _deepspeed_config(setup)
     arguments = TrainingArguments(
@@ -116,7 +118,6 @@ def training_arguments(recipe: Recipe, setup: Setup) -> Any:
         gradient_accumulation_steps=recipe.accumulation(setup.ranks),
         optim="adamw_torch_fused",
         learning_rate=recipe.learning_rate,
-        lr_scheduler_type="constant_with_warmup" if recipe.schedule == "constant" else recipe.schedule,
         warmup_steps=recipe.warmup,
         weight_decay=recipe.weight_decay,
         adam_beta1=recipe.adam_beta1,

@@ -1,7 +1,6 @@
 """A run's output folder: whose it is, and checkpoints that appear whole or not at all."""
 
 import json
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ttt.errors import ConfigError, LoadError
+from ttt.io import atomic
+from ttt.io.settings import checked
 from ttt.storage import files
 from ttt.storage.locks import lock_for
 from ttt.training.recipe import Recipe
@@ -19,7 +20,7 @@ RUN, LOG, FINAL, PARTIAL = "run.json", "log.jsonl", "final", ".partial"
 
 # These may differ when a run is resumed. A sharded optimiser also ties a run to its engine and ranks.
 _FREE = {
-    *("output_dir", "resume", "log_every", "eval_every", "save_every", "keep", "wandb"),
+    *("output_dir", "resume", "log_every", "eval_every", "save_every", "keep", "wandb", "ranks", "plugins"),
     *("micro_batch_size", "engine", "context_parallel", "device", "attention", "gradient_checkpointing"),
 }
 
@@ -29,14 +30,6 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         raise LoadError(f"{str(path)!r} is missing or damaged. Restore it, or choose another `output_dir`.") from None
-
-
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f"{PARTIAL}-{path.name}")
-    partial.unlink(missing_ok=True)
-    partial.write_text(text, encoding="utf-8")
-    files.sync(partial)
-    files.move(partial, path)
 
 
 class RunFolder:
@@ -64,8 +57,9 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock_for(self.path).held(wait=False))
                 self.run = self._own_run() or {"id": secrets.token_hex(8), "recipe": asdict(self.recipe)}
-                write_whole(self.path / RUN, json.dumps(self.run, indent=2))
-                files.remove(self.partial)
+                for name in filter(_is_partial, files.names_in(self.path)):
+                    atomic.remove(self.path / name)
+                atomic.write_text(self.path / RUN, json.dumps(self.run, indent=2))
             except BlockingIOError:
                 raise ConfigError(
                     f"Another run is writing to {str(self.path)!r}. Wait for it, or choose another `output_dir`."
@@ -78,19 +72,17 @@ class RunFolder:
 
     def publish(self, step: int) -> None:
         """Give what is in `partial` its name, and only then drop the oldest checkpoints."""
-        for folder, _, names in os.walk(self.partial):
-            for path in (*(Path(folder, name) for name in names), Path(folder)):
-                files.sync(path)
-        files.move(self.partial, self.path / (FINAL if step == self.recipe.steps else f"step-{step:06d}"))
+        with atomic.appearing(self.path / (FINAL if step == self.recipe.steps else f"step-{step:06d}")) as new:
+            self.partial.rename(new)
         for old in self.checkpoints()[: -self.recipe.keep]:
             files.move(old, self.partial)
-            files.remove(self.partial)
+            atomic.remove(self.partial)
 
     def _own_run(self) -> dict[str, Any]:
         """What run.json holds if this recipe may go on with it, and nothing if the folder is free."""
         name = repr(str(self.path))
         try:
-            names = [entry for entry in files.names_in(self.path) if not entry.startswith(PARTIAL)]
+            names = [entry for entry in files.names_in(self.path) if not _is_partial(entry)]
         except OSError as error:
             raise ConfigError(f"Cannot use {name}: {error.strerror}. Choose another `output_dir`.") from None
         if not names or self._is_false_start(names):
@@ -100,8 +92,8 @@ class RunFolder:
         if not self.recipe.resume:
             raise ConfigError(f"{name} already holds a run. Go on with it by --resume, or choose another `output_dir`.")
         run = read_json(self.path / RUN)
-        then = dict(_flat(run.get("recipe") or {"mode": None}))
-        now = dict(_flat(json.loads(json.dumps(asdict(self.recipe)))))
+        stored = checked(Recipe, run.get("recipe") or {}, repr(str(self.path / RUN)))  # newer keys get their defaults
+        then, now = (dict(_flat(json.loads(json.dumps(asdict(recipe))))) for recipe in (stored, self.recipe))
         for key, value in then.items():
             if key not in _FREE and now.get(key, ...) != value:
                 raise ConfigError(
@@ -115,9 +107,13 @@ class RunFolder:
         return set(names) - {"wandb"} == {RUN, LOG} and not (self.path / LOG).stat().st_size
 
 
+def _is_partial(name: str) -> bool:
+    return re.fullmatch(r"\.partial(-.*)?|\.ttt-[0-9a-f]{8}\.partial", name) is not None
+
+
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if isinstance(value, dict) and key != "config":
+        if isinstance(value, dict) and key not in ("config", "options"):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ttt.errors import ConfigError
-from ttt.training.folder import LOG, RunFolder, write_whole
+from ttt.io.atomic import write_text
+from ttt.training.folder import LOG, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class Logs:
             with suppress(ValueError):  # a line that a kill cut short
                 if json.loads(line)["step"] <= step:
                     kept.append(line + "\n")
-        write_whole(self.path, "".join(kept))
+        write_text(self.path, "".join(kept))
         if self.folder.recipe.wandb:
             self._start_wandb()
         failed = True

@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,12 +14,12 @@ from transformers.modeling_rope_utils import RopeParameters
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
-from ttt.io.text import read_text
+from ttt.io.rows import read_rows
+from ttt.io.settings import no_such_key
 from ttt.modeling.families import require_family
 from ttt.modeling.loading import load, load_config, load_tokenizer, stored_settings
 from ttt.modeling.patching import is_patched, patch, unpatch
 from ttt.rules.learned import CONV_WIDTH
-from ttt.training.parsing import no_such_key
 from ttt.training.recipe import Lora, Model, Recipe, require
 
 _ROPE_KEYS = sorted({*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"})
@@ -32,11 +31,8 @@ _SIZES = (
 
 def architecture_config(model: Model) -> Any:
     """The config in `model.architecture`, with the recipe's changes."""
-    try:
-        keys = json.loads(read_text(model.architecture or ""))
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{model.architecture!r}, line {error.lineno}: {error.msg}. Correct the JSON.") from None
-    require_family(keys.get("model_type") if isinstance(keys, dict) else None)
+    keys = read_rows(Path(model.architecture or ""))[0]
+    require_family(keys.get("model_type"))
     # Published files have keys that transformers does not list, so only a near miss is taken for a mistake.
     valid = _config_keys(keys["model_type"])
     for key in keys.keys() - valid:
@@ -68,6 +64,11 @@ def _changed(keys: dict[str, Any], changes: dict[str, Any]) -> Any:
     if isinstance(rope := changes.get("rope_parameters"), dict):
         _require_known(rope, _ROPE_KEYS, "model.config.rope_parameters")
         changes = changes | {"rope_parameters": (keys.get("rope_parameters") or {}) | rope}
+    for name in _SIZES:  # before transformers makes a list as long as one of them
+        size, most = (keys | changes).get(name), 2**10 if name == "num_hidden_layers" else 2**20
+        if isinstance(size, int):
+            require(size >= 1, f"The model's `{name}` must be at least 1; got {size}.")
+            require(size <= most, f"The model's `{name}` must be at most {most:,}; got {size}.")
     try:
         return AutoConfig.for_model(**keys | changes)
     except Exception as error:  # transformers' validators share no base class
@@ -77,9 +78,6 @@ def _changed(keys: dict[str, Any], changes: dict[str, Any]) -> Any:
 
 def skeleton(model_config: Any) -> Any:
     """The model without its weights. Transformers accepts configs that it cannot build, or builds to no sense."""
-    for name in _SIZES:
-        size = getattr(model_config, name, None)
-        require(size is None or size >= 1, f"The model's `{name}` must be at least 1; got {size}.")
     heads, pairs = model_config.num_attention_heads, model_config.num_key_value_heads
     require(heads % pairs == 0, f"The model's `num_key_value_heads` ({pairs}) must divide its {heads} attention heads.")
     try:

@@ -1,15 +1,18 @@
-"""What happens between two steps: stop if the loss is not finite, log, score the held-out rows, and save."""
+"""What happens between two steps: check the loss, log, score the held-out rows, save, and stop if told to."""
 
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
+from ttt.errors import TTTWarning
 from ttt.training.checkpoints import Checkpoints, Progress
 from ttt.training.engines import engine_in_force
 from ttt.training.logs import Logs
+from ttt.training.preemption import Preemption
 from ttt.training.recipe import require
 from ttt.training.state import named_weights, whole
 from ttt.training.trainer import FastWeightTrainer, all_finite
@@ -35,9 +38,12 @@ class Monitor(TrainerCallback):
         logs: Logs | None,
         progress: Progress,
         resumed: Path | None,
+        preemption: Preemption,
     ) -> None:
         self.trainer, self.checkpoints, self.logs = trainer, checkpoints, logs
         self.progress, self.resumed, self.recipe = progress, resumed, checkpoints.folder.recipe
+        self.preemption, self.saved_step = preemption, progress.step
+        self.progress.data = trainer.feed.place
         self.saved_at = self.began = time.perf_counter()
         self.span = _Span()
 
@@ -52,6 +58,10 @@ class Monitor(TrainerCallback):
             state.global_step = self.progress.step
         self.began = time.perf_counter()
 
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A step may take minutes. Until it ends, the weights and the optimiser are those of the step before."""
+        self._stop_if_preempted(control)
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         """Trainer reports after every step, and once more when it ends."""
         if "loss" not in logs:
@@ -62,6 +72,7 @@ class Monitor(TrainerCallback):
             what = "gradient" if all_finite(logs["loss"]) else "loss"
             raise self.checkpoints.stop(f"The {what} of step {step} is not finite")
         assert batch is not None
+        self.progress.data = self.trainer.feed.place
         self.span.tokens += batch.ids.numel()
         self.span.scored += batch.scored
         self.span.after_chunk += batch.after_chunk(config.chunk_size) if config else 0
@@ -76,6 +87,7 @@ class Monitor(TrainerCallback):
             self.score()
         if is_due(recipe.save_every):
             self.save()
+        self._stop_if_preempted(control)
         self.began = time.perf_counter()  # waiting for data counts towards the next step
 
     def score(self) -> None:
@@ -83,12 +95,26 @@ class Monitor(TrainerCallback):
         if not all_finite(*metrics["loss"].values()):
             raise self.checkpoints.stop(f"The held-out loss after step {self.progress.step} is not finite")
         self._write({"held_out": metrics})
+        on, off = metrics["loss"]["write_on"], metrics["loss"]["write_off"]
+        if self.progress.step == 0 and self.progress.fit is not None and on > off:
+            warnings.warn(
+                f"The fit is worse than no write: the held-out loss is {on:.4f} with the write on, and {off:.4f} "
+                "with it off. Raise `fast_weights.fit_tokens`, or set `fast_weights.init=zero`.",
+                TTTWarning,
+                stacklevel=2,
+            )
 
     def save(self) -> None:
         now = time.perf_counter()
         self.progress.seconds, self.saved_at = self.progress.seconds + now - self.saved_at, now
-        self.progress.data = self.trainer.feed.place
         self.checkpoints.save(self.trainer, self.progress)
+        self.saved_step = self.progress.step
+
+    def _stop_if_preempted(self, control: Any) -> None:
+        if self.preemption.is_due(self.trainer.args.device):
+            control.should_training_stop = True
+            if self.saved_step != self.progress.step:
+                self.save()
 
     def _log(self, logs: dict[str, float]) -> None:
         loss, _, norms = self.trainer.tally.totals()

@@ -20,6 +20,7 @@ from ttt.training.folder import FINAL, RunFolder
 from ttt.training.logs import Logs
 from ttt.training.monitor import Monitor
 from ttt.training.objective import Objective
+from ttt.training.preemption import Preemption
 from ttt.training.recipe import Recipe, require
 from ttt.training.rows import Rows
 from ttt.training.trainer import FastWeightTrainer, Feed
@@ -28,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe) -> dict[str, Any]:
-    """Run a recipe, in every process that a launcher started. Return the last checkpoint and its held-out scores."""
+    """Run a recipe, in every process that a launcher started. Return the last checkpoint and its held-out scores.
+
+    After SIGTERM it saves the last complete step and returns early, with "stopped" true.
+    """
     recipe = recipe.shared_among(engines.launched_ranks())
     setup = Setup.of(recipe, engines.launched_ranks())
     engines.require_runnable(recipe, setup)
@@ -63,6 +67,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
     arguments.distributed_state.wait_for_everyone()  # all have looked at the folder before it changes
     with ExitStack() as stack:
+        stack.enter_context((preemption := Preemption()).watched())
         logs = Logs(folder) if arguments.process_index == 0 else None
         if logs is not None:
             stack.enter_context(folder.claimed())
@@ -77,7 +82,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
         objective = Objective(lm, recipe.window, engines.context_group(recipe.context_parallel))
         feed = Feed(rows, recipe, arguments.process_index, setup.ranks, progress.step)
         trainer = FastWeightTrainer(objective, feed, arguments)
-        trainer.add_callback(monitor := Monitor(trainer, checkpoints, logs, progress, resumed))
+        trainer.add_callback(monitor := Monitor(trainer, checkpoints, logs, progress, resumed, preemption))
         if recipe.steps:
             trainer.train()
         else:
@@ -127,9 +132,10 @@ def _announce(recipe: Recipe, setup: Setup, lm: Any, data: dict[str, Any]) -> No
 
 
 def _result(folder: RunFolder, progress: Progress) -> dict[str, Any]:
-    recipe = folder.recipe
+    recipe, latest = folder.recipe, folder.latest()
     return {
-        "checkpoint": str(folder.path / FINAL),
+        "checkpoint": latest and str(latest),
+        "stopped": progress.step < recipe.steps,
         "metrics": progress.metrics,
         "steps": progress.step,
         "tokens": progress.step * recipe.batch_size * recipe.data.row_length,

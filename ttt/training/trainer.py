@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PrinterCallback, Trainer
+from transformers import PrinterCallback, Trainer, get_wsd_schedule
 
 from ttt.training.objective import Objective, Tally
 from ttt.training.recipe import Recipe
@@ -60,6 +60,20 @@ class FastWeightTrainer(Trainer):
 
     def get_train_dataloader(self) -> Feed:
         return self.feed
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """A warm-up, then a fall that ends after `decay_ratio` of the steps, at `min_learning_rate`."""
+        recipe, warmup = self.feed.recipe, self.args.get_warmup_steps(num_training_steps)
+        is_constant = recipe.schedule == "constant"
+        self.lr_scheduler = get_wsd_schedule(
+            optimizer or self.optimizer,
+            num_warmup_steps=warmup,
+            num_stable_steps=num_training_steps + 1 if is_constant else 0,
+            num_decay_steps=max(int(recipe.decay_ratio * num_training_steps) - warmup, 1),
+            decay_type="linear" if is_constant else recipe.schedule,
+            min_lr_ratio=min(recipe.min_learning_rate / (recipe.learning_rate or 1), 1),
+        )
+        return self.lr_scheduler
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         return self.objective(model, inputs["batch"], self.tally, inputs["scale"])
