@@ -49,6 +49,21 @@ def test_a_part_is_read_and_checked_without_the_rest(path, journal, monkeypatch)
             journal.payload(id, ["index"])
 
 
+@pytest.mark.parametrize("count", [1, 2000])  # the second has a header of several blocks
+def test_a_payload_in_pieces_is_one_file(path, journal, count):
+    pieces = [{f"{i}.{name}": tensor + i % 7 for name, tensor in tensors(3).items()} for i in range(count)]
+    id = journal.append("document", **described("manual"), payload=map(save, pieces)).id
+    np.testing.assert_equal(load(journal.payload(id)), {name: t for piece in pieces for name, t in piece.items()})
+    np.testing.assert_equal(load(journal.payload(id, [f"{count - 1}.*"])), pieces[-1])
+    assert Folder(path).verify().ok
+
+
+def test_a_payload_that_fails_halfway_leaves_nothing(tmp_path, journal):
+    with pytest.raises(ZeroDivisionError):
+        journal.append("document", **described("manual"), payload=(save(tensors(6 // n)) for n in (1, 0)))
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_replayed_state_is_checked_by_its_own_blocks(journal):
     id = read(journal, "book")
     for rows in (4000, 3000, 5):

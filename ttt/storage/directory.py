@@ -4,7 +4,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from ttt.storage.values import Json
 NAME, JOURNAL, WRITES, PENDING = "name", "journal.sqlite", "writes", "pending"
 _KEEP_FORMAT = ("snapshot", "revert", "forget", "replay", "drop")  # every release reads these, so they upgrade no store
 _PARTIAL = re.compile(r"\.ttt-[0-9a-f]{8}\.partial")  # `pending` can have nothing else removed
+
+Tensors = Mapping[str, bytes | parts.Content]  # a write's new files, by role
 
 
 class SessionDirectory:
@@ -99,16 +101,18 @@ class SessionDirectory:
 
     def reader(self, node: Node, role: str) -> parts.Read:
         """Checked access to any range of a tensor file."""
-        details, (name, digest) = self.details(node), node.files[role]
-        if blocks := details.get("blocks", {}).get(digest):
-            return parts.checked_reader(self.path / WRITES / name, blocks, _remedy(node))
-        data = self._read(node, role, bytes.fromhex(details["salt"]))
-        return lambda start, stop: data[start:stop]
+        name, digest = node.files[role]
+        if digest not in node.blocks:
+            details = self.details(node)
+            node.blocks = details.get("blocks", {})
+            if digest not in node.blocks:
+                return parts.Content.of(self._read(node, role, bytes.fromhex(details["salt"]))).read
+        return parts.checked_reader(self.path / WRITES / name, node.blocks[digest], _remedy(node))
 
     def file(self, node: Node, role: str) -> bytes:
         return self._read(node, role, b"") if role == "details" else self.tensors(node, role)
 
-    def commit(self, entry: Json, details: Json | None = None, tensors: dict[str, bytes] | None = None) -> None:
+    def commit(self, entry: Json, details: Json | None = None, tensors: Tensors | None = None) -> None:
         """Record `entry`, with its write's details and new tensor files by role. Drop the states no longer needed."""
         self._refresh()
         history, rows = self.history, list[chain.Row]()
@@ -180,16 +184,17 @@ class SessionDirectory:
         name, digest = node.files[role]
         return files.read_checked(self.path.joinpath(WRITES, name), digest, _remedy(node), salt)
 
-    def _write(self, id: str, details: Json, tensors: dict[str, bytes]) -> dict[str, str]:
+    def _write(self, id: str, details: Json, tensors: Tensors) -> dict[str, str]:
         """Write the new files, and return their digests by role. Details that have not changed keep their file."""
         old = {role: digest for role, (_, digest) in node.files.items()} if (node := self.history.nodes.get(id)) else {}
-        digests = {role: files.digest(data, bytes.fromhex(details["salt"])) for role, data in tensors.items()}
-        blocks = details.get("blocks", {}) | {digests[role]: parts.blocks_of(data) for role, data in tensors.items()}
+        contents = {role: parts.Content.of(data) if isinstance(data, bytes) else data for role, data in tensors.items()}
+        digests = {role: files.digest(data, bytes.fromhex(details["salt"])) for role, data in contents.items()}
+        blocks = details.get("blocks", {}) | {digests[role]: data.blocks() for role, data in contents.items()}
         if blocks := {digest: blocks[digest] for digest in sorted((old | digests).values()) if blocks.get(digest)}:
             details = details | {"blocks": blocks}
-        contents, text = dict(tensors), json.dumps(details, ensure_ascii=False).encode(errors="surrogatepass")
+        text = json.dumps(details, ensure_ascii=False).encode(errors="surrogatepass")
         if (digest := files.digest(text)) != old.get("details"):  # the salt is in the text
-            contents["details"], digests["details"] = text, digest
+            contents["details"], digests["details"] = parts.Content.of(text), digest
         folder = self.path / WRITES
         files.make_folder(folder)
         for role, data in contents.items():

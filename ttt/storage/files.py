@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ttt.io import atomic
 from ttt.storage.errors import DamagedError, StoreError, explained
 
 
-def digest(data: bytes, salt: bytes = b"") -> str:
+def digest(data: bytes | Iterable[bytes], salt: bytes = b"") -> str:
     state = hashlib.sha256(salt)
-    state.update(data)
+    for block in [data] if isinstance(data, bytes) else data:
+        state.update(block)
     return state.hexdigest()
 
 
@@ -24,14 +26,14 @@ def read_checked(path: Path, expected: str, remedy: str, salt: bytes = b"") -> b
     return data
 
 
-def write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Write a new file through to the disk. Its name is durable once its folder is synced."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.fchmod(descriptor, 0o600)
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(descriptor, rest[: 2**30]) :]
+        for rest in map(memoryview, [data] if isinstance(data, bytes) else data):
+            while rest:
+                rest = rest[os.write(descriptor, rest[: 2**30]) :]
         if data:
             os.fsync(descriptor)
     finally:

@@ -2,12 +2,13 @@
 
 import json
 import secrets
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ttt.storage import archive, branches, compaction, erasure
-from ttt.storage.errors import NotFoundError, StaleError, StoreError
+from ttt.storage import archive, branches, compaction, erasure, parts
+from ttt.storage.directory import Tensors
+from ttt.storage.errors import NotFoundError, StaleError, StoreError, explained
 from ttt.storage.names import check_name
 from ttt.storage.points import Point
 from ttt.storage.reader import JournalReader, as_snapshot, as_write
@@ -26,7 +27,7 @@ class Journal(JournalReader):
         source: str | None,
         tokens: int,
         meta: Json,
-        payload: bytes | None,
+        payload: bytes | Iterable[bytes] | None,
         state: bytes | None = None,
         after: list[str] | None = None,
         quarantine: bool = False,
@@ -38,6 +39,8 @@ class Journal(JournalReader):
         (None if they are not to be kept) and the dense weights after it as `state`; `after` lists
         the chained writes that it was computed from, oldest first. With `quarantine`, a write has no
         state, and stays outside the tree until `approve`. `needs` names the shared files that it depends on.
+
+        A large payload may come as several safetensors files, which are consumed before the session is locked.
         """
         if kind not in KINDS:
             raise ValueError(f"The kind of a write is one of {KINDS}, not {kind!r}.")
@@ -48,9 +51,15 @@ class Journal(JournalReader):
         if quarantine and state is not None:
             raise ValueError("A quarantined write has no state.")
         details = {"source": source, "text": text, "tokens": tokens, "meta": meta}
-        tensors = {role: data for role, data in {"payload": payload, "state": state}.items() if data is not None}
         chained = kind == "chained" and not quarantine
-        with self._open() as history:
+        with explained((root := self._directory.root).path), ExitStack() as stack:
+            content: bytes | parts.Content | None
+            if payload is None or isinstance(payload, bytes):
+                content = payload
+            else:
+                content = parts.merge(payload, stack.enter_context(root.spool()))
+            tensors = {role: data for role, data in (("payload", content), ("state", state)) if data is not None}
+            history = stack.enter_context(self._open())
             if chained and not history.seq:
                 self._require_chain([], after)  # a refused write must not create the session
             history = self._created()
@@ -181,7 +190,7 @@ class Journal(JournalReader):
         """Refuse a place in the store for an export or a report."""
         self._directory.root.require_outside(target)
 
-    def _add(self, entry: Json, details: Json, tensors: dict[str, bytes]) -> str:
+    def _add(self, entry: Json, details: Json, tensors: Tensors) -> str:
         history = self._directory.history
         while (id := secrets.token_hex(5)) in history.nodes or id in history.snapshots:
             pass

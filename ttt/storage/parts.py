@@ -1,30 +1,51 @@
-"""Reading some of a safetensors file's tensors, checked, without reading the rest.
+"""Large safetensors files: writing one piece by piece, and reading some of its tensors without the rest.
 
 The journal has one digest for the whole file. A large file is also cut into equal blocks, whose digests are kept in
 the write's JSON file, so a reader checks only the blocks that it touches.
 """
 
 import json
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import IO
 
 from ttt.storage import files
 from ttt.storage.errors import DamagedError
 from ttt.storage.values import Json
 
 _SMALLEST_BLOCK = 64 * 2**10
-_MOST_BLOCKS = 256  # keeps the JSON file small, since every listing of the log reads it
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 
 Read = Callable[[int, int], bytes]  # a file's bytes from one offset up to another
 
 
-def blocks_of(data: bytes) -> Json | None:
-    """The digests of a file's blocks, or None if it is small enough to be read whole."""
-    size = max(_SMALLEST_BLOCK, -(-len(data) // _MOST_BLOCKS))
-    digests = [files.digest(data[start : start + size]) for start in range(0, len(data), size)]
-    return {"bytes": len(data), "block_bytes": size, "digests": digests} if len(digests) > 1 else None
+@dataclass(frozen=True)
+class Content:
+    """A file that need not be in memory. Iterating gives its blocks."""
+
+    size: int
+    read: Read
+
+    @classmethod
+    def of(cls, data: bytes) -> "Content":
+        return cls(len(data), lambda start, stop: data[start:stop])
+
+    @property
+    def block_bytes(self) -> int:
+        """A reader hashes whole blocks and the log reads the whole list of them, so both grow as a square root."""
+        return max(_SMALLEST_BLOCK, math.isqrt(2**10 * self.size))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.read(start, start + self.block_bytes) for start in range(0, self.size, self.block_bytes))
+
+    def blocks(self) -> Json | None:
+        """The digests of its blocks, or None if it is small enough to be read whole."""
+        if self.size <= self.block_bytes:
+            return None
+        return {"bytes": self.size, "block_bytes": self.block_bytes, "digests": [files.digest(each) for each in self]}
 
 
 def checked_reader(path: Path, blocks: Json, remedy: str) -> Read:
@@ -72,6 +93,29 @@ def extract(read: Read, patterns: Collection[str], rows: slice | None = None) ->
         pieces.append(read(start, stop))
         header[name] = tensor | {"shape": shape, "data_offsets": [length, length + stop - start]}
         length += stop - start
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
-    return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, *pieces])
+    return b"".join([_encoded(header), *pieces])
+
+
+def merge(pieces: Iterable[bytes], spool: IO[bytes]) -> Content:
+    """Several safetensors files as one. Their tensors wait in `spool`, so only one piece is in memory at a time."""
+    header: Json = {}
+    for piece in pieces:
+        for name, tensor in matching(Content.of(piece).read, ["*"]).items():
+            if name in header:
+                raise ValueError(f"Two pieces of the payload have a tensor {name!r}.")
+            start = spool.tell()
+            spool.write(piece[slice(*tensor["data_offsets"])])
+            header[name] = tensor | {"data_offsets": [start, spool.tell()]}
+    front = _encoded(header)
+
+    def read(start: int, stop: int) -> bytes:
+        spool.seek(max(start - len(front), 0))
+        return front[start:stop] + spool.read(max(stop - max(start, len(front)), 0))
+
+    return Content(len(front) + spool.tell(), read)
+
+
+def _encoded(header: Json) -> bytes:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # so that the first tensor is aligned
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text

@@ -3,9 +3,11 @@
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from ttt.io import atomic
 from ttt.storage import files
@@ -91,6 +93,10 @@ class Root:
         """Make `target` vanish at once, then remove what it held."""
         with self._scratch() as scratch:
             files.move(target, scratch)
+
+    def spool(self) -> IO[bytes]:
+        """A temporary file on the store's disk. It has no name, so even a kill leaves nothing of it."""
+        return tempfile.TemporaryFile(dir=next(path for path in (self.path, *self.path.parents) if path.is_dir()))
 
     def recover(self) -> None:
         """Remove what a killed process was building or discarding."""

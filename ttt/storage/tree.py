@@ -29,6 +29,7 @@ class Node:
     base: str = CLEAN  # the last chained write in force at that point, or "clean"
     files: dict[str, tuple[str, str]] = field(default_factory=dict)  # role -> (file name, digest)
     needs: list[str] | None = None  # the names of the shared files that it depends on; formats 1 and 2 did not say
+    blocks: Json = field(default_factory=dict)  # a cache of its large files' block digests, by the file's digest
     compacted: bool = False  # its state holds only what an answer needs
     approved: str | None = None  # when, if it was in quarantine
     forgotten: str | None = None  # when
@@ -207,6 +208,8 @@ class History:
     def _detach(self, ids: list[str], roles: Iterable[str]) -> list[str]:
         self._spare.difference_update(ids)
         nodes = [self.nodes[id] for id in ids]
+        for node in nodes:
+            node.blocks = {}
         return [node.files.pop(role)[0] for node in nodes for role in roles if role in node.files]
 
 
