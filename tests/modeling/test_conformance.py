@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 import ttt
-from tests.helpers import call, shared, token_losses
+from tests.helpers import ROOT, call, token_losses
 
 assert_conforms = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 
 @pytest.fixture(params=["qwen3-hidden", "qwen3-embed", "llama-hidden", "llama-noproj"])
 def folder(request):
-    return shared(f"conformance/{request.param}")
+    return ROOT / "tests/fixtures/conformance" / request.param
 
 
 @pytest.fixture
