@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("TTT_ENCODER", "none")  # tiny models select by words alone, here and in subprocesses
 
 
 @pytest.fixture(scope="session", autouse=True)
