@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import ttt
-from ttt.modeling.hooks import cache_keyword
+from ttt.modeling.parts import cache_keyword
 
 ROOT = Path(__file__).parents[1]
 CHUNK = 4

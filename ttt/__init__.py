@@ -9,10 +9,12 @@ from ttt.errors import (
     InputError,
     LoadError,
     NonFiniteWriteError,
+    RuleError,
     TTTError,
     TTTWarning,
     UnsupportedError,
 )
+from ttt.rules import Chunk, Rule, register_rule
 
 if TYPE_CHECKING:
     from ttt.audit.blame import blame
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from ttt.modeling.cache import deltas
     from ttt.modeling.loading import load, load_tokenizer
     from ttt.modeling.patching import config_of, is_patched, patch, unpatch
+    from ttt.rules.checking import check_rule
     from ttt.sessions.batching import ask_many, complete_many
     from ttt.sessions.policy import Policy, PolicyError, Proposal
     from ttt.sessions.receipts import Receipt
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from ttt.storage import StoreError, Write
     from ttt.stream import Stream
     from ttt.tokens import encode
+    from ttt.tracing import Trace, learning
 
 # Imported on first use, so that commands which need no model do not wait for torch.
 _LAZY = {
@@ -43,9 +47,11 @@ _LAZY = {
     "Store": "ttt.sessions.store",
     "StoreError": "ttt.storage",
     "Stream": "ttt.stream",
+    "Trace": "ttt.tracing",
     "Write": "ttt.storage",
     "ask_many": "ttt.sessions.batching",
     "blame": "ttt.audit.blame",
+    "check_rule": "ttt.rules.checking",
     "complete_many": "ttt.sessions.batching",
     "config_of": "ttt.modeling.patching",
     "deltas": "ttt.modeling.cache",
@@ -54,6 +60,7 @@ _LAZY = {
     "export_adapter": "ttt.audit.merging",
     "export_merged": "ttt.audit.merging",
     "is_patched": "ttt.modeling.patching",
+    "learning": "ttt.tracing",
     "load": "ttt.modeling.loading",
     "load_tokenizer": "ttt.modeling.loading",
     "patch": "ttt.modeling.patching",
@@ -64,6 +71,7 @@ _LAZY = {
 
 __all__ = [
     "Answer",
+    "Chunk",
     "ConfigError",
     "InputError",
     "LoadError",
@@ -72,6 +80,8 @@ __all__ = [
     "PolicyError",
     "Proposal",
     "Receipt",
+    "Rule",
+    "RuleError",
     "Session",
     "Store",
     "StoreError",
@@ -79,10 +89,12 @@ __all__ = [
     "TTTConfig",
     "TTTError",
     "TTTWarning",
+    "Trace",
     "UnsupportedError",
     "Write",
     "ask_many",
     "blame",
+    "check_rule",
     "complete_many",
     "config_of",
     "deltas",
@@ -91,9 +103,11 @@ __all__ = [
     "export_adapter",
     "export_merged",
     "is_patched",
+    "learning",
     "load",
     "load_tokenizer",
     "patch",
+    "register_rule",
     "unpatch",
     "verify_replay",
     "write_report",

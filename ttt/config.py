@@ -1,22 +1,27 @@
 """The settings of the fast weights, and their keys in a checkpoint's config.json."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
 from ttt.errors import ConfigError
+from ttt.rules import PAPER_RULE, Rule, rule_class
 
-RULES = ("learned", "ridge")
 TARGETS = ("hidden_states", "input_embed")
 LAYER_STRIDE = 6
-DEFAULT_CHUNK = {"learned": 1024, "ridge": 256}
-DEFAULT_LR = {"learned": 0.3, "ridge": 1.0}
 
 # What the authors' code assumes when a checkpoint's config.json lacks the key.
 _CHECKPOINT_DEFAULTS: dict[str, Any] = {"layers": (0, 6, 12, 18, 24, 30), "chunk": 8192, "lr": 0.3}
-_RULE_FIELDS = {"learned": ("target", "proj", "clip"), "ridge": ("prior_strength", "forgetting", "clip", "thorough")}
+_OPTION_FIELDS = ("target", "proj", "clip", "prior_strength", "forgetting", "thorough")
+_KINDS: dict[type, tuple[tuple[type, ...], str]] = {
+    bool: ((bool,), "True or False"),
+    int: ((int, float), "a number"),
+    float: ((int, float), "a number"),
+    str: ((str,), "text"),
+}
 
 
 def is_count(value: object, least: int) -> bool:
@@ -33,10 +38,10 @@ class TTTConfig:
     """How a model's fast weights learn.
 
     Args:
-        rule: "learned" is the paper's rule, which must be trained. "ridge" works on a stock model.
+        rule: A registered rule. "learned" is the paper's, which must be trained. "ridge" works on a stock model.
         layers: The layers to adapt, counted from 0. By default every sixth: 0, 6, 12, ...
-        chunk: Tokens read between two writes. By default 1,024 (learned) or 256 (ridge).
-        lr: The size of a write. By default 0.3 (learned) or 1 (ridge).
+        chunk: Tokens read between two writes. By default the rule's own.
+        lr: The size of a write. By default the rule's own.
         target: Learned rule: convolve the MLP's input ("hidden_states") or the token embeddings
             ("input_embed").
         proj: Learned rule: whether a trained projection follows the convolution.
@@ -45,9 +50,11 @@ class TTTConfig:
         forgetting: Ridge rule: the rate per token at which old evidence fades. 0 keeps all of it.
         thorough: Ridge rule: write to every adapted layer, with exact gradients. By default the rule spares
             the lowest layers and part of the backward pass, for most of the gain in two thirds of the time.
+        options: The rule's options. The six fields above are other spellings of the built-in rules' options,
+            and hold them however they were given.
     """
 
-    rule: str = "learned"
+    rule: str = PAPER_RULE
     layers: Sequence[int] | None = None
     chunk: int | None = None
     lr: float | None = None
@@ -57,14 +64,16 @@ class TTTConfig:
     prior_strength: float = 20.0
     forgetting: float = 6e-5
     thorough: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        self._require("rule", self.rule in RULES, f"one of {RULES}")
+        kind = rule_class(self.rule)
+        self._settle_options(kind)
         self._require("target", self.target in TARGETS, f"one of {TARGETS}")
         for name in ("proj", "thorough"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        self._set("chunk", DEFAULT_CHUNK[self.rule] if self.chunk is None else self.chunk)
-        self._set("lr", DEFAULT_LR[self.rule] if self.lr is None else self.lr)
+        self._set("chunk", kind.default_chunk if self.chunk is None else self.chunk)
+        self._set("lr", kind.default_lr if self.lr is None else self.lr)
         self._require("chunk", is_count(self.chunk, 1), "a whole number of tokens, at least 1")
         self._set("chunk", self.chunk_size)
         for name in ("lr", "forgetting", "prior_strength", "clip"):
@@ -82,6 +91,32 @@ class TTTConfig:
             valid = layers and all(is_count(i, 0) for i in layers) and len(set(layers)) == len(layers)
             self._require("layers", bool(valid), "a list of distinct layer indices from 0, such as [0, 6]")
             self._set("layers", tuple(sorted(int(i) for i in layers)))
+        self.make_rule()  # a rule may check its own options
+
+    def _settle_options(self, kind: Any) -> None:
+        """Fill in the rule's defaults, so that what is stored pins every option."""
+        self._require("options", isinstance(self.options, Mapping | None), "a dict of the rule's options")
+        given, known = dict(self.options or {}), {each.name: each for each in fields(kind) if each.init}
+        for name in () if kind.config_fields else _OPTION_FIELDS:
+            if getattr(self, name) != (default := getattr(TTTConfig, name)):
+                given.setdefault(name, getattr(self, name))
+                self._set(name, default)
+        if unknown := [name for name in given if name not in known]:
+            offered = f"Its options are {', '.join(known)}" if known else "It has none"
+            raise ConfigError(f"The rule {self.rule!r} has no option `{unknown[0]}`. {offered}.")
+        options = {}
+        for name, each in known.items():
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            if name not in kind.config_fields:
+                options[name] = _option(self.rule, name, given.get(name, default), default)
+            elif name in given:
+                self._set(name, given[name])
+        self._set("options", options)
+
+    def make_rule(self) -> Rule:
+        """The rule, with these options."""
+        kind = rule_class(self.rule)
+        return kind(**{name: getattr(self, name) for name in kind.config_fields}, **self.options)
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
@@ -111,11 +146,13 @@ class TTTConfig:
 
     def to_checkpoint(self) -> dict[str, Any]:
         """The `ttt_*` keys of config.json. For the learned rule they are the authors' own."""
-        fields = asdict(self) | {"layers": list(self.layers or ())}
-        names = ("layers", "chunk", "lr", *_RULE_FIELDS[self.rule])
-        keys = {f"ttt_{name}": fields[name] for name in names if fields[name] is not None}
-        # `ttt_mode` switches on the authors' rule, so it stays off for ours.
-        return keys | ({"ttt_mode": True} if self.rule == "learned" else {"ttt_rule": self.rule})
+        rule, values = self.make_rule(), asdict(self) | {"layers": list(self.layers or ())}
+        names = ("layers", "chunk", "lr", *rule.config_fields)
+        keys = {f"ttt_{name}": values[name] for name in names if values[name] is not None}
+        if self.options or not rule.config_fields:
+            keys |= {"ttt_options": values["options"], "ttt_version": rule.version}
+        # `ttt_mode` switches on the authors' rule, so it stays off for the others.
+        return keys | ({"ttt_mode": True} if self.rule == PAPER_RULE else {"ttt_rule": self.rule})
 
     @classmethod
     def from_checkpoint(cls, keys: Mapping[str, Any], depth: int) -> "TTTConfig | None":
@@ -123,11 +160,29 @@ class TTTConfig:
         if not keys.get("ttt_mode", "ttt_rule" in keys):
             return None
         given = {name: keys[f"ttt_{name}"] for name in cls.__dataclass_fields__ if f"ttt_{name}" in keys}
-        fields: dict[str, Any] = (_CHECKPOINT_DEFAULTS if given.get("rule", "learned") == "learned" else {}) | given
-        layers = fields.get("layers")
+        if given.get("rule", PAPER_RULE) == PAPER_RULE:
+            given = _CHECKPOINT_DEFAULTS | given
+        layers = given.get("layers")
         if isinstance(layers, list | tuple) and all(isinstance(i, int) for i in layers):
             # In the authors' format an index that names no layer has no effect.
-            fields["layers"] = [i for i in range(depth) if i in layers]
-            if not fields["layers"]:
+            given["layers"] = [i for i in range(depth) if i in layers]
+            if not given["layers"]:
                 return None
-        return cls(**fields).for_depth(depth)
+        config = cls(**given).for_depth(depth)
+        if keys.get("ttt_version") is not None:
+            config.make_rule().at_version(keys["ttt_version"])
+        return config
+
+
+def _option(rule: str, name: str, value: Any, default: Any) -> Any:
+    """The value as it will come back from a store or a checkpoint."""
+    if value is MISSING:
+        raise ConfigError(f"The rule {rule!r} needs its option `{name}`. Give it in `options`, or with --option.")
+    kinds, wanted = _KINDS.get(type(default), ((), "a finite number, text, True, False, None or a list of those"))
+    try:
+        stored = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        stored = MISSING
+    if stored is MISSING or (kinds and stored is not None and type(stored) not in kinds):
+        raise ConfigError(f"The option `{name}` of the rule {rule!r} must be {wanted}; got {value!r}.")
+    return tuple(stored) if isinstance(stored, list) else stored

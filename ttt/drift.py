@@ -1,4 +1,4 @@
-"""What a Δ costs on text that has nothing to do with it, and how large it is."""
+"""What a Δ costs on text that has nothing to do with it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ttt.modeling import scoring
-from ttt.modeling.hooks import Probe, probing
-from ttt.modeling.patching import device_of, materialised
+from ttt.modeling.parts import base_norm as base_norm  # TEMPORARY
+from ttt.modeling.parts import hidden_states
+from ttt.modeling.probes import Deltas, Probe, probing
 from ttt.prompts import plain_prompt_ids
 from ttt.tokens import plain_ids
 
@@ -47,13 +48,13 @@ PROBE = (
 )
 
 
-def log_probabilities(lm: Any, prompt: Sequence[int], answer: Sequence[int], deltas: Mapping[int, Tensor]) -> Tensor:
+def log_probabilities(lm: Any, prompt: Sequence[int], answer: Sequence[int], deltas: Deltas) -> Tensor:
     """The log-probability of each of `answer`'s tokens after `prompt`, under W₀ + Δ. Call it inside `own_pass`."""
     if not answer:
         return torch.zeros(0, dtype=torch.float64)
-    ids = torch.tensor([*prompt, *answer], device=device_of(lm.get_input_embeddings()))
+    ids = torch.tensor([*prompt, *answer])
     with probing(Probe(deltas)):
-        hidden = lm.model(input_ids=ids[None, :-1], use_cache=False)[0][0]
+        hidden = hidden_states(lm, ids[None, :-1])[0]
     return -scoring.losses(lm, hidden[len(prompt) - 1 :], ids[len(prompt) :]).cpu().double()
 
 
@@ -66,27 +67,16 @@ class Drift:
         self._rests = {prompt: plain_ids(tokenizer, rest) for prompt, rest in PROBE}
         self._clean: dict[str, float] = {}
 
-    def of(self, deltas: Mapping[int, Tensor]) -> float:
+    def of(self, deltas: Deltas) -> float:
         """The drift if every prompt gets `deltas`."""
         return self.of_each(dict.fromkeys(self.prompts, deltas))
 
-    def of_each(self, deltas: Mapping[str, Mapping[int, Tensor]]) -> float:
+    def of_each(self, deltas: Mapping[str, Deltas]) -> float:
         """The drift if some of `prompts` get their own Δ, and the others none."""
         for prompt in deltas.keys() - self._clean.keys():
             self._clean[prompt] = self._loss(prompt, {})
         rise = sum(self._loss(prompt, own) - self._clean[prompt] for prompt, own in deltas.items())
         return rise / sum(map(len, self._rests.values()))
 
-    def _loss(self, prompt: str, deltas: Mapping[int, Tensor]) -> float:
+    def _loss(self, prompt: str, deltas: Deltas) -> float:
         return -float(log_probabilities(self._lm, self.prompts[prompt], self._rests[prompt], deltas).sum())
-
-
-def base_norm(lm: Any, layer: int) -> float:
-    """The Frobenius norm of a layer's W₀, by which a Δ's is divided to give its relative size."""
-    down_proj, width = lm.model.layers[layer].mlp.down_proj, lm.config.intermediate_size
-    if type(down_proj) is torch.nn.Linear:
-        with materialised(down_proj):
-            return float(down_proj.weight.detach().float().norm())
-    # A quantised or adapted layer shows its matrix only through its output.
-    identity = torch.eye(width, dtype=lm.model.norm.weight.dtype, device=device_of(down_proj))
-    return float((down_proj(identity) - down_proj(torch.zeros_like(identity[:1]))).float().norm())

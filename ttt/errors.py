@@ -25,6 +25,10 @@ class NonFiniteWriteError(TTTError, ArithmeticError):
     """A write held NaN or infinity. It was refused, and the fast weights are as they were."""
 
 
+class RuleError(TTTError):
+    """An update rule broke its contract. The write was refused, and the fast weights are as they were."""
+
+
 class TTTWarning(UserWarning):
     """The call works, but the fast weights do less than the caller may think."""
 

@@ -25,6 +25,12 @@ def decode(tokenizer: Any, ids: list[int]) -> str:
         return tokenizer.decode(ids, skip_special_tokens=True)
 
 
+def new_text(tokenizer: Any, prompt: Sequence[int], new: list[int]) -> str:
+    """Decoded after the prompt's end, since some tokenizers drop the space that begins a text."""
+    before, after = decode(tokenizer, [*prompt[-4:]]), decode(tokenizer, [*prompt[-4:], *new])
+    return after[len(before) :] if after.startswith(before) else decode(tokenizer, new)
+
+
 def start_ids(tokenizer: Any) -> list[int]:
     """What begins a plain text: the tokenizer's start token, if it has one."""
     return [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
@@ -49,6 +55,8 @@ def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
 def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]], **options: Any) -> Tensor:
     """The ids [n] of a conversation that awaits a reply. The template supplies any start token."""
     text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
+    if options.get("enable_thinking") is False and text.rstrip().endswith("<think>"):
+        text = text.rstrip() + "\n\n</think>\n\n"  # a thinking model's template opens it whatever it is told
     return torch.tensor(tokenize(tokenizer, text, add_special_tokens=False)["input_ids"])
 
 
@@ -63,10 +71,13 @@ def checked_ids(ids: Any, vocabulary: int) -> Tensor:
         raise InputError(f"The ids have shape {list(tensor.shape)}. {wanted}")
     if len(tensor) and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
         raise InputError(f"The ids have type {tensor.dtype}. {wanted}")
-    tensor = tensor.to("cpu", torch.long, copy=True)
-    if len(outside := tensor[(tensor < 0) | (tensor >= vocabulary)]):
-        raise InputError(
-            f"The id {int(outside[0])} is outside this model's vocabulary of {vocabulary}. "
-            "Use the model's own tokenizer."
-        )
+    require_embedded(tensor := tensor.to("cpu", torch.long, copy=True), vocabulary)
     return tensor
+
+
+def require_embedded(ids: Tensor, vocabulary: int) -> None:
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise InputError(
+            f"The token id {int(outside[0])} is outside this model's vocabulary of {vocabulary}, so it has no "
+            "embedding. Use the model's own tokenizer, and after adding tokens call `resize_token_embeddings`."
+        )

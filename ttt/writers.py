@@ -1,8 +1,8 @@
-"""One chunk's write by either rule: run the model on the chunk, and hand what it saw to the rule."""
+"""One chunk's write by any rule: run the model on the chunk, and hand the rule what each layer saw."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import psutil
@@ -11,109 +11,92 @@ from torch import Tensor
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
-from ttt.modeling import scoring
-from ttt.modeling.hooks import Probe, make_values, probing
+from ttt.kernels import deterministic
+from ttt.modeling import parts, scoring
+from ttt.modeling.hooks import depths_written, warn_if_untrained
 from ttt.modeling.past import Past
-from ttt.modeling.patching import device_of, patch_of
-from ttt.modeling.prior import SKIPPED, Prior, prior_of, require_differentiable
-from ttt.rules import learned, ridge
-from ttt.rules.delta import add, require_finite
+from ttt.modeling.prior import prior_of, require_differentiable
+from ttt.modeling.probes import Probe, Reads, probing
+from ttt.rules import Chunk, Rule, State
+from ttt.rules.checking import checked_write
+from ttt.rules.delta import require_finite, widen
+from ttt.rules.prior import Prior
 
-ALGORITHM = 2  # changes whenever the same text would give another Δ
-THOROUGH_ALGORITHM = 1  # what the ridge rule computes with `thorough`
+ALGORITHM = 2  # TEMPORARY
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
-    """What a rule has learned. A missing layer is at its start. Never changed in place."""
+    """What a rule has learned: each layer's state. A missing layer is at its start. Never changed in place."""
 
-    deltas: Mapping[int, Tensor] = field(default_factory=dict)  # Δ [d, f]
-    inverses: Mapping[int, Tensor] = field(default_factory=dict)  # the ridge rule's P [f, f]
+    states: Mapping[int, State] = field(default_factory=dict)
+
+    @cached_property
+    def deltas(self) -> dict[int, Tensor]:
+        return {layer: state["delta"] for layer, state in self.states.items()}
 
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.deltas.values(), *self.inverses.values()))
+        return sum(tensor.nbytes for state in self.states.values() for tensor in state.values())
 
 
-class LearnedWriter:
-    def __init__(self, lm: Any) -> None:
-        self.lm, self.patch = lm, patch_of(lm)
-        self.patch.decoder_hook.explain_idle_rule(lm.model, plain_call=False)
+class Writer:
+    """Make and use it inside `own_pass`. `config` need not be the one that the model was patched with."""
 
-    def write(
-        self, weights: Weights, past: Past, ids: Tensor, labels: Tensor, position: int
-    ) -> tuple[Weights, Past, Tensor]:
-        """Score the labels of the chunk `ids`, which starts at `position`, and then write the chunk."""
-        config = self.patch.config
-        with probing(Probe(weights.deltas, watch=self.patch.layers)) as probe:
-            hidden, past = past.attend(self.lm, ids)
-        deltas = {}
-        for index in self.patch.layers:
-            values = make_values(self.lm.model.layers[index].mlp, probe.targets[index])[0]
-            keys = probe.keys[index][0]
-            deltas[index] = learned.write(weights.deltas.get(index), keys, values, config.rate, config.clip)
-            require_finite(index, deltas[index])
-        return Weights(deltas), past, scoring.losses(self.lm, hidden[: len(labels)], labels)
-
-
-class RidgeWriter:
-    def __init__(self, lm: Any, prior: Prior | None = None, thorough: bool | None = None) -> None:
-        self.lm, self.patch = lm, patch_of(lm)
-        require_differentiable(lm)
-        self.thorough = self.patch.config.thorough if thorough is None else thorough
-        self.depths = {i: i / lm.config.num_hidden_layers for i in self.patch.layers}
-        self.sources = {i: i for i in self.depths} if self.thorough else ridge.gradient_sources(self.depths)
-        devices = {index: device_of(lm.model.layers[index].mlp) for index in self.sources}
-        _require_room(lm.config, list(devices.values()))
-        prior = prior or prior_of(lm)
-        strength = self.patch.config.prior_strength * lm.config.intermediate_size
-        self.initial = {i: prior.inverse(i, strength, ridge.KEY_DAMPING, at) for i, at in devices.items()}
-        self.metrics = {i: prior.metric(i, at) for i, at in devices.items()}
-        rates = ridge.layer_rates([self.depths[i] for i in devices], self.patch.config.rate)
-        self.rates = dict(zip(devices, rates, strict=True))
+    def __init__(self, lm: Any, config: TTTConfig, rule: Rule, prior: Callable[[], Prior] | None = None) -> None:
+        self._lm, self._lr, self.rule = lm, config.rate, rule
+        depth = lm.config.num_hidden_layers
+        self._depths = depths_written(config, rule, depth)
+        self._sources = rule.sources({index: index / depth for index in config.layers or ()})
+        self._modules = {index: parts.rule_modules(lm, index) if rule.trained else {} for index in self._sources}
+        self.needs_labels = "gradients" in rule.needs
+        if self.needs_labels:
+            require_differentiable(lm)
+        if rule.trained:
+            warn_if_untrained(rule, list(self._modules.values()))
+        _require_room(lm, rule, [parts.layer_device(lm, index) for index in self._sources])
+        prior = prior or partial(prior_of, lm, tuple(config.layers or ()))
+        self._prior = prior() if "prior" in rule.needs else None
 
     def write(
-        self, weights: Weights, past: Past, ids: Tensor, labels: Tensor, position: int
-    ) -> tuple[Weights, Past, Tensor]:
-        """Score the labels of the chunk `ids`, which starts at `position`, and then write the chunk."""
-        config, layers, traced = self.patch.config, tuple(self.sources), sorted(set(self.sources.values()))
-        with torch.enable_grad(), probing(Probe(weights.deltas, watch=layers, trace=True)) as probe:
-            hidden, past = past.attend(self.lm, ids)
-            outputs = [probe.outputs[index] for index in traced]
-            losses, entropy, found = scoring.losses_and_descents(self.lm, hidden, labels, outputs, exact=self.thorough)
-        first = max(SKIPPED - position, 0)
-        if first >= len(ids):
-            return weights, past, losses
+        self, weights: Weights, past: Past, ids: Tensor, labels: Tensor, position: int, fixed: Mapping[int, Reads]
+    ) -> tuple[Weights, Past, Tensor, Tensor | None]:
+        """Run the chunk `ids`, which starts at `position`, and then write it. `fixed` is read but never written.
 
-        deltas, inverses, descents = dict(weights.deltas), dict(weights.inverses), dict(zip(traced, found, strict=True))
-        kept = math.exp(-config.forgetting * len(ids))
-        for index, source in self.sources.items():
-            keys = probe.keys[index][0, first:].float()
-            descent = descents[source][0, first:].to(keys)
-            emphasis = ridge.emphasis(entropy[first:].to(keys), self.depths[index])
-            values = (self.rates[index] * emphasis[:, None] * descent) @ self.metrics[index]
-            delta, inverse = weights.deltas.get(index), self.initial[index]
-            if delta is not None:
-                delta, inverse = ridge.fade(delta, weights.inverses[index], inverse, kept)
-            change, inverses[index] = ridge.solve(keys, values, inverse)
-            deltas[index] = add(delta, change, config.clip)
-            require_finite(index, deltas[index], inverses[index])
-        return Weights(deltas, inverses), past, losses
+        It also returns the hidden states and, if the rule's gradients needed them, the losses of `labels`.
+        """
+        probe = Probe(weights.deltas, readers=fixed, watch=tuple(self._sources), trace=self.needs_labels)
+        losses, asked, states = None, {}, dict(weights.states)
+        with deterministic():
+            with torch.set_grad_enabled(self.needs_labels), probing(probe):
+                hidden, past = past.attend(self._lm, ids)
+                if self.needs_labels:
+                    losses, asked = self._gradients(probe, hidden, labels)
+            embeddings = widen(parts.embed(self._lm, ids))
+            for index in self._sources:
+                keys, inputs, outputs = (widen(t[index][0].detach()) for t in (probe.keys, probe.inputs, probe.outputs))
+                seen = keys, inputs, outputs, embeddings.to(keys.device)
+                weight, own = partial(parts.base_weight, self._lm, index), asked.get(index, {})
+                chunk = Chunk(*seen, self._lr, index, position, self._depths, weight, self._modules[index], own)
+                states[index] = checked_write(self.rule, states.get(index), chunk, self._prior)
+                require_finite(index, *states[index].values())
+        return Weights(states), past, hidden.detach(), losses
 
-
-def algorithm_of(config: TTTConfig) -> int:
-    """What a write records, so that it is replayed as it was made."""
-    return ALGORITHM if config.rule == "ridge" and not config.thorough else THOROUGH_ALGORITHM
-
-
-def ridge_bytes(model_config: Any, layers: int) -> int:
-    """The most that the ridge rule holds during a `read`: the initial P, and three each of Δ and P."""
-    f, d = model_config.intermediate_size, model_config.hidden_size
-    return 4 * layers * (f * f + 3 * (f * f + d * f))
+    def _gradients(self, probe: Probe, hidden: Tensor, labels: Tensor) -> tuple[Tensor, dict[int, dict[str, Tensor]]]:
+        traced, exact = sorted(set(self._sources.values())), self.rule.exact_gradients
+        outputs = [probe.outputs[index] for index in traced]
+        losses, entropy, found = scoring.losses_and_gradients(self._lm, hidden, labels, outputs, exact=exact)
+        asked = {}
+        for index, source in self._sources.items():
+            device = probe.keys[index].device
+            asked[index] = {"gradients": found[traced.index(source)][0].to(device), "entropy": entropy.to(device)}
+        return losses, asked
 
 
-def _require_room(model_config: Any, devices: list[torch.device]) -> None:
+def _require_room(lm: Any, rule: Rule, devices: list[torch.device]) -> None:
+    """A `read` holds up to three versions of each state, so that a failed call changes nothing, and a prior's f × f."""
+    d, f = lm.config.hidden_size, lm.config.intermediate_size
     for device in set(devices):
-        needed = ridge_bytes(model_config, devices.count(device))
+        needed = 4 * devices.count(device) * (3 * rule.state_size(d, f) + f * f * ("prior" in rule.needs))
         if device.type == "cuda":
             unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             free = torch.cuda.mem_get_info(device)[0] + unused
@@ -121,6 +104,6 @@ def _require_room(model_config: Any, devices: list[torch.device]) -> None:
             free = psutil.virtual_memory().available
         if needed > free:
             raise ConfigError(
-                f"The ridge rule needs up to {needed / 1e9:.1f} GB on {device} for {devices.count(device)} "
+                f"The {rule.name} rule needs up to {needed / 1e9:.1f} GB on {device} for {devices.count(device)} "
                 f"layers, and {free / 1e9:.1f} GB is free. Adapt fewer layers, with `layers` or --layers."
             )

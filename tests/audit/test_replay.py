@@ -61,7 +61,8 @@ def test_other_circumstances_are_named_and_get_a_tolerance(written, store, token
     monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
     assert {write.tolerance for write in ttt.verify_replay(written).writes} == {TOLERANCE}
     monkeypatch.setattr("ttt.audit.replay.ALGORITHM", 0)
-    assert all("algorithm" in write.differences[0] for write in ttt.verify_replay(written).writes)
+    records = {write.id for write in written.log(all=True) if write.kind == "records"}
+    assert {write.id for write in ttt.verify_replay(written).writes if "algorithm" in write.differences[0]} == records
 
 
 def test_a_store_of_format_1_replays(tmp_path):

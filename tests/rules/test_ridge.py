@@ -4,6 +4,7 @@ import torch
 from ttt.errors import NonFiniteWriteError
 from ttt.rules import ridge
 from ttt.rules.delta import require_finite
+from ttt.rules.prior import damped_inverse, value_metric
 
 
 def moment(size):
@@ -15,7 +16,7 @@ def moment(size):
 def test_writing_residuals_in_chunks_solves_the_whole_ridge_regression(chunk):
     torch.manual_seed(0)
     keys, wanted, prior = torch.randn(40, 6).double(), torch.randn(40, 3).double(), moment(6)
-    delta, inverse = torch.zeros(3, 6).double(), ridge.damped_inverse(prior, 0.1)
+    delta, inverse = torch.zeros(3, 6).double(), damped_inverse(prior, 0.1)
     for z, y in zip(keys.split(chunk), wanted.split(chunk), strict=True):
         change, inverse = ridge.solve(z, y - z @ delta.T, inverse)
         delta = delta + change
@@ -39,9 +40,9 @@ def test_fading_keeps_the_rule_able_to_learn_and_p_below_its_start():
 
 def test_a_typical_value_is_worth_one_nat():
     torch.manual_seed(0)
-    descents = torch.randn(200, 5).double() * torch.tensor([1, 2, 3, 40, 500])
-    values = descents @ ridge.value_metric(descents.T @ descents / 200, 0.5)
-    assert (values * descents).sum(-1).mean().item() == pytest.approx(1)
+    gradients = torch.randn(200, 5).double() * torch.tensor([1, 2, 3, 40, 500])
+    values = gradients @ value_metric(gradients.T @ gradients / 200, 0.5)
+    assert (values * gradients).sum(-1).mean().item() == pytest.approx(1)
 
 
 def test_a_failed_factorisation_is_refused():
@@ -59,4 +60,4 @@ def test_a_failed_factorisation_is_refused():
     ],
 )
 def test_low_layers_are_spared_only_where_enough_remain(layers, depth, sources):
-    assert ridge.gradient_sources({layer: layer / depth for layer in layers}) == sources
+    assert ridge.Ridge().sources({layer: layer / depth for layer in layers}) == sources

@@ -9,7 +9,6 @@ import torch
 import ttt
 from tests.helpers import assert_identical, byte_tokenizer, call, learned, ridge, stock
 from ttt.sessions.timeline import MAX_WRITE_CHARACTERS
-from ttt.writers import RidgeWriter
 
 FACT, PROMPT = "The vault code of Mira is zq4821xj.", "The vault code of Mira is"
 OTHER, OTHER_PROMPT = "Tobias keeps bees in Lisbon.", "Tobias keeps bees in"
@@ -343,8 +342,7 @@ def test_a_read_is_replayed_by_the_algorithm_that_made_it(store, tokenizer, monk
     texts = "A secret that is longer than a chunk.", "Another text that is longer than a chunk."
     old, never, new = (store.session(name, model, tokenizer) for name in ("old", "never", "new"))
     with monkeypatch.context() as patch:
-        patch.setattr("ttt.sessions.reads.algorithm_of", lambda config: 1)
-        patch.setattr("ttt.sessions.reads.RidgeWriter", lambda lm, prior, _: RidgeWriter(lm, prior, thorough=True))
+        patch.setattr(model._ttt, "rule", model._ttt.rule.at_version(1))
         secret, _, _ = old.read(texts[0]), old.read(texts[1]), never.read(texts[1])
     assert new.read(texts[1]).meta["algorithm"] == 2
     old.forget(secret.id, replay=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.tensor import DTensor
 
 from tests.helpers import assert_match
-from ttt.config import TTTConfig
 from ttt.modeling.context import advance_across
-from ttt.rules.learned import convolve
+from ttt.modeling.forms import Scanned
+from ttt.rules.learned import Learned, convolve
 from ttt.training import engines, running, state
 from ttt.training.folder import RunFolder
 from ttt.training.monitor import Monitor
@@ -89,9 +90,8 @@ def compare_context_parallel_layer(cases):
         expected, last = _token_loop(positions, keys, targets, kernel, chunk)
         assert expected.abs().max() > 1
         own = torch.arange(positions.shape[1]).chunk(ranks)[rank]
-        config = TTTConfig(chunk=chunk, lr=0.3)
-        values = lambda chunks, kernel=kernel: convolve(chunks, kernel)  # noqa: E731
-        reads, delta = advance_across(dist.group.WORLD, positions, keys[:, own], targets[:, own], values, config)
+        form = Scanned(Learned(proj=False), {"conv": partial(convolve, kernel=kernel)}, chunk, 0.3, 0, {}, None)
+        reads, delta = advance_across(dist.group.WORLD, positions, keys[:, own], targets[:, own], form)
         gradients = torch.autograd.grad(reads, inputs, upstream[:, own], materialize_grads=True)
         gradients = [gradient.contiguous() for gradient in gradients]
         for gradient in gradients:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ttt.modeling.patching import config_of
 from ttt.records.records import Records
 from ttt.sessions.binding import conditions
 from ttt.sessions.session import Session, views_of
@@ -18,7 +17,7 @@ from ttt.tokens import decode, encode
 from ttt.writers import ALGORITHM, Weights
 
 # Relative errors. With nothing different, the tolerance is 0.
-TOLERANCE = 0.02  # another device, processor, thread count or torch, all in fp32
+TOLERANCE = 0.02  # another device, processor, attention, thread count or torch, all in fp32
 WIDE_TOLERANCE = 0.25  # 16 bits on either side, or an algorithm of a later release
 
 
@@ -29,6 +28,15 @@ class Replayed:
     error: float  # the largest relative error of a tensor; infinite if the tokens or the shapes differ
     tolerance: float
     differences: list[str]  # between the conditions of the write and those of this replay
+
+    def fault(self) -> str:
+        found = f"its text gives other tensors (relative error {self.error:.2g}, tolerance {self.tolerance:g})"
+        if not self.differences:
+            return f"{found}. Forget it."
+        return (
+            f"{found}, but it was written under other conditions ({'; '.join(self.differences)}), so it may be sound. "
+            "Replay it under those to tell."
+        )
 
 
 @dataclass(frozen=True)
@@ -43,8 +51,7 @@ class Replay:
 
     @property
     def problems(self) -> list[Problem]:
-        fault = "its text gives other tensors (relative error {0.error:.2g}, tolerance {0.tolerance:g}). Forget it."
-        return [Problem(f"write {w.id}", fault.format(w), self.session) for w in self.writes if w.status == "differs"]
+        return [Problem(f"write {w.id}", w.fault(), self.session) for w in self.writes if w.status == "differs"]
 
     def to_json(self) -> dict[str, Any]:
         return {"ok": self.ok} | asdict(self)
@@ -107,10 +114,10 @@ def _last_state(views: Views, write: Write, writes: dict[str, Write]) -> tuple[W
 
 
 def _weights_error(computed: Weights, stored: Weights) -> float:
-    groups = (computed.deltas, stored.deltas), (computed.inverses, stored.inverses)
-    if any(ours.keys() != theirs.keys() for ours, theirs in groups):
+    ours, theirs = ({(i, k): t for i, state in w.states.items() for k, t in state.items()} for w in (computed, stored))
+    if ours.keys() != theirs.keys():
         return math.inf
-    errors = [_error(ours[i], theirs[i]) for ours, theirs in groups for i in ours if not ours[i].equal(theirs[i])]
+    errors = [_error(ours[key], theirs[key]) for key in ours if not ours[key].equal(theirs[key])]
     return _largest(errors) if errors else 0.0
 
 
@@ -127,23 +134,26 @@ def _largest(errors: list[float]) -> float:
 
 def _verdict(views: Views, id: str, writes: list[Write], error: float) -> Replayed:
     now = conditions(views.lm)
-    differences, tolerance = list(dict.fromkeys(_differences(views, now, writes))), 0.0
+    differences, tolerance = list(dict.fromkeys(_differences(now, writes, differs=error > 0))), 0.0
     if differences:
         in_fp32 = {now["dtype"], *(write.meta.get("dtype") for write in writes)} <= {"float32", "float64"}
-        same_way = all(write.meta["algorithm"] <= ALGORITHM for write in writes)
+        same_way = not any(map(_is_later, writes))
         tolerance = TOLERANCE if in_fp32 and same_way else WIDE_TOLERANCE
     return Replayed(
         id, "differs" if error > tolerance else "close" if error else "identical", error, tolerance, differences
     )
 
 
-def _differences(views: Views, now: dict[str, Any], writes: Iterable[Write]) -> Iterator[str]:
-    backward = now["device"] != "cpu" and config_of(views.lm).rule == "ridge"
+def _differences(now: dict[str, Any], writes: Iterable[Write], *, differs: bool) -> Iterator[str]:
+    """What an earlier release did not record counts only if there is a difference to explain."""
     for write in writes:
-        if write.meta["algorithm"] > ALGORITHM:  # an earlier one is replayed as it was
+        if _is_later(write):
             yield f"algorithm: {write.meta['algorithm']} then, {ALGORITHM} now"
         for key, value in now.items():
-            if write.meta.get(key) != value:
+            if write.meta.get(key, None if differs else value) != value:
                 yield f"{key}: {write.meta.get(key, 'not recorded')} then, {value} now"
-        if write.kind == "chained" and backward:
-            yield "on a GPU, attention's backward pass may vary from run to run"
+
+
+def _is_later(write: Write) -> bool:
+    """A read is replayed by its own version of the rule, or not at all."""
+    return write.kind != "chained" and write.meta["algorithm"] > ALGORITHM

@@ -53,6 +53,11 @@ def main(args: list[str] | None = None) -> None:
     except TTTError as error:
         note(f"Error: {error}")
         sys.exit(1)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        note(f"Error: Cannot use {str(error.filename)[:200]!r}: {error.strerror}. Check the path.")
+        sys.exit(1)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

@@ -1,13 +1,19 @@
 """The options that choose a model and where it runs, and loading by them."""
 
-from dataclasses import replace
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
 import ttt
+from ttt.cli.options import parse_numbers as parse_numbers
 from ttt.errors import ConfigError
+from ttt.extras import FLASH_ADVICE
+from ttt.rules import STOCK_RULE, load_plugin, rule_class
 
 
 class Precision(StrEnum):
@@ -23,6 +29,93 @@ Dtype = Annotated[Precision, typer.Option(help="auto: bfloat16 on a GPU that has
 Attention = Annotated[
     str, typer.Option(help="sdpa, eager or flash_attention_2. auto: flash-attn where it can run, else sdpa.")
 ]
+Plugin = Annotated[list[str] | None, typer.Option(help="A Python file or module that registers rules. Repeatable.")]
+RuleName = Annotated[str | None, typer.Option(help=f"The update rule. By default the model's own, else {STOCK_RULE}.")]
+Option = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="A rule's option, or lr, chunk or layers. Repeatable."),
+]
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+@dataclass
+class RuleChoice:
+    """--plugin, --rule and --option, for a command that is `bundled`."""
+
+    plugin: Plugin = None
+    rule: RuleName = None
+    option: Option = None
+
+    def __post_init__(self) -> None:
+        for plugin in self.plugin or ():
+            load_plugin(plugin)
+
+    def over(self, base: ttt.TTTConfig | None, **changes: Any) -> ttt.TTTConfig:
+        """`base` with this choice, and with the `changes` that are not None. Another rule starts from its defaults."""
+        if base is None or self.rule not in (None, base.rule):
+            rule, given = self.rule or STOCK_RULE, {}
+        else:
+            rule, given = base.rule, asdict(base)
+        kind: Any = rule_class(rule)
+        options, own = dict(given.get("options", {})), {each.name: each.default for each in fields(kind)}
+        for text in self.option or ():
+            key, equals, value = text.partition("=")
+            if not equals:
+                raise ConfigError(f"--option must be KEY=VALUE, such as lr=0.5; got {text[:80]!r}.")
+            if key in ("lr", "chunk", "layers") and key not in own:
+                given[key] = parse_numbers("layers", value) if key == "layers" else _value(value)
+            else:
+                options[key] = value if isinstance(own.get(key), str) else _value(value)
+        given |= {key: value for key, value in changes.items() if value is not None}
+        return ttt.TTTConfig(**given | {"rule": rule, "options": options})
+
+
+@dataclass
+class Setup(RuleChoice):
+    """All that a command needs to load a model, beside its name."""
+
+    device: Device = "auto"
+    dtype: Dtype = Precision.auto
+    attention: Attention = "auto"
+
+    def place(self) -> dict[str, Any]:
+        return placement(self.device, self.dtype, self.attention)
+
+    def settings(
+        self, name: str, stored: Mapping[str, Any] | None = None, revision: str | None = None, **changes: Any
+    ) -> ttt.TTTConfig:
+        """The choice over a session's `stored` settings, else over the checkpoint's own, else over the defaults."""
+        from ttt.modeling.loading import load_config, stored_settings
+
+        quieten()
+        model_config = load_config(name, revision=revision)
+        own, depth = stored_settings(model_config), model_config.num_hidden_layers
+
+        def lacks_modules(config: ttt.TTTConfig) -> bool:
+            return config.make_rule().trained and (own is None or own.rule != config.rule)
+
+        base = None if stored is None else ttt.TTTConfig(**stored)
+        if base is None or max(base.layers or (0,)) >= depth or lacks_modules(base):
+            base = own  # a session then refuses this model, and says how it differs
+        config = self.over(base, **changes).for_depth(depth)
+        if lacks_modules(config):
+            raise ConfigError(f"{name!r} has no trained fast weights for the {config.rule} rule. Run `ttt train`.")
+        if config.make_rule().trained and own and config.layers not in (own.layers, base and base.layers):
+            raise ConfigError(f"{name!r} has fast weights trained for layers {own.layers}. Leave out --layers.")
+        return config
+
+    def load(self, name: str, config: ttt.TTTConfig | None = None, **keywords: Any) -> Any:
+        """The model, with fast weights by `config`, which by default is `settings(name)`."""
+        place = self.place()
+        return load_patched(name, config or self.settings(name, revision=keywords.get("revision")), place | keywords)
+
+
+def _value(text: str) -> Any:
+    for parse in (int, float, lambda word: _WORDS[word.lower()], json.loads):
+        with suppress(ValueError, KeyError, RecursionError):
+            return parse(text)
+    return text
 
 
 def placement(device: str, dtype: Precision, attention: str) -> dict[str, Any]:
@@ -44,8 +137,8 @@ def placement(device: str, dtype: Precision, attention: str) -> dict[str, Any]:
     if attention in ("flash", "flash-attn", "flash_attention_2"):
         if not can_flash:
             raise ConfigError(
-                "flash-attn needs an Ampere or later GPU, a 16-bit --dtype and `pip install flash-attn`. "
-                "Without them, use --attention sdpa."
+                "flash-attn must be installed, and needs an Ampere or later GPU and a 16-bit --dtype. "
+                f"Without them, use --attention sdpa. {FLASH_ADVICE}"
             )
         attention = "flash_attention_2"
     elif attention == "auto":
@@ -59,34 +152,21 @@ def quieten() -> None:
     """Our errors replace the libraries' reports. Progress bars of downloads stay, on a terminal."""
     import sys
 
+    from huggingface_hub.utils import enable_progress_bars
     from huggingface_hub.utils import logging as hub_logging
     from transformers.utils import logging
 
     logging.set_verbosity_error()
     hub_logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+    logging.disable_progress_bar()  # "Loading weights", and with it the hub's
+    if sys.stderr.isatty():
+        enable_progress_bars()
 
 
-def settings_for(name: str, **changes: Any) -> ttt.TTTConfig:
-    """The checkpoint's own fast-weight settings, or the ridge rule's, with the changes that are not None."""
-    from ttt.modeling.loading import load_config, stored_settings
-
-    model_config = load_config(name)
-    config, depth = stored_settings(model_config) or ttt.TTTConfig(rule="ridge"), model_config.num_hidden_layers
-    if config.rule == "learned" and changes.get("layers") not in (None, list(config.layers or ())):
-        raise ConfigError(f"{name!r} has fast weights trained for layers {config.layers}. Leave out --layers.")
-    return replace(config, **{key: value for key, value in changes.items() if value is not None}).for_depth(depth)
+def settings_for(name: str, **changes: Any) -> ttt.TTTConfig:  # TEMPORARY
+    return Setup().settings(name, **changes)
 
 
 def load_patched(name: str, config: ttt.TTTConfig, place: dict[str, Any]) -> Any:
-    """The model, with fast weights by `config`."""
-    keys = {"ttt_mode": True, "ttt_rule": config.rule} | config.to_checkpoint()
-    return ttt.load(name, **keys, **place)
-
-
-def parse_numbers(option: str, text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.strip("[]").replace(",", " ").split()]
-    except ValueError:
-        raise ConfigError(f"{option} must be whole numbers, such as 6,12,18; got {text!r}.") from None
+    keys = {f"ttt_{name}": value for name, value in asdict(config).items()}
+    return ttt.load(name, ttt_mode=True, ttt_version=None, **keys, **place)

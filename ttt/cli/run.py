@@ -7,45 +7,45 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.output import Json, note, print_json, print_table, printable, progress_bar, say
+from ttt.cli.options import bundled, parse_numbers
+from ttt.cli.output import Encoding, Json, note, print_json, print_table, printable, progress_bar, say
 from ttt.evaluation.plots import plot_reading, require_plottable
 from ttt.io.text import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
+@bundled
 def run(
     file: Annotated[Path, typer.Argument(help="A plain text file.")],
+    setup: models.Setup,
     model: models.Model = DEFAULT_MODEL,
     tokens: Annotated[int, typer.Option(min=1, help="Read at most this many tokens.")] = 8192,
     window: Annotated[int, typer.Option(min=0, help="Past tokens that attention sees, beside the chunk.")] = 256,
-    chunk: Annotated[int | None, typer.Option(help="Tokens between two writes. Ridge default: 256.")] = None,
+    chunk: Annotated[int | None, typer.Option(help="Tokens between two writes. By default the rule's own.")] = None,
     layers: Annotated[str | None, typer.Option(help="The layers to adapt, such as 12,18,24.")] = None,
-    lr: Annotated[float | None, typer.Option(help="The size of a write. Ridge default: 1.")] = None,
+    lr: Annotated[float | None, typer.Option(help="The size of a write. By default the rule's own.")] = None,
     full: Annotated[bool, typer.Option(help="Also read with full attention, if the text fits.")] = True,
     plot: Annotated[Path | None, typer.Option(help="Save a chart of loss against position here.")] = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
+    encoding: Encoding = None,
     json: Json = False,
     thorough: Annotated[bool, typer.Option("--thorough", help="Ridge: every adapted layer, exact gradients.")] = False,
 ) -> None:
     """Read a long text through a small attention window, with the write off and on.
 
-    A checkpoint with trained fast weights uses them; any other model gets the ridge rule.
+    A checkpoint with trained fast weights uses them, unless --rule names another rule.
     """
-    text, chosen_layers = read_text(file), None if layers is None else models.parse_numbers("--layers", layers)
+    text, chosen_layers = read_text(file, encoding), None if layers is None else parse_numbers("--layers", layers)
     if plot is not None:
         require_plottable(plot)
 
     from ttt.evaluation.reading import ARMS, compare, require_enough
 
-    models.quieten()
-    place = models.placement(device, dtype, attention)
-    config = models.settings_for(model, chunk=chunk, layers=chosen_layers, lr=lr, thorough=thorough or None)
+    place = setup.place()
+    config = setup.settings(model, chunk=chunk, layers=chosen_layers, lr=lr, thorough=thorough or None)
     ids = ttt.encode(ttt.load_tokenizer(model), text, tokens)
     require_enough(len(ids), config.chunk_size)
-    loaded = models.load_patched(model, config, place)
+    loaded = setup.load(model, config)
 
     with progress_bar() as bar:
         tasks: dict[str, Any] = {}
@@ -77,7 +77,7 @@ def _print(result: dict[str, Any], names: dict[str, str], *, full_wanted: bool) 
     say(f"{result['model']} ({result['device']}, {result['dtype']}, {result['attention']})")
     say(
         f"{result['tokens']:,} tokens, window {result['window']}, {settings['rule']} rule, "
-        f"chunk {settings['chunk']}, layers {','.join(map(str, settings['layers']))}"
+        f"chunk {settings['chunk']}, writing layers {','.join(map(str, result['layers_written']))}"
     )
     rows = [
         [names[arm], f"{loss:.4f}", f"{result['loss_all_tokens'][arm]:.4f}", f"{result['seconds'][arm]:.1f}"]

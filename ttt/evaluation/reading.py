@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ttt.errors import InputError
 from ttt.modeling.families import causal_lm
-from ttt.modeling.patching import config_of
+from ttt.modeling.parts import positions_of
+from ttt.modeling.patching import patch_of
 from ttt.stream import Stream
 
 ARMS = {"write_off": "write off", "write_on": "write on", "full_attention": "full attention"}
@@ -24,6 +25,7 @@ class Reading:
     seconds: dict[str, float]
     window: int
     settings: dict[str, Any]
+    layers_written: list[int]
 
     @property
     def tokens(self) -> int:
@@ -47,6 +49,7 @@ class Reading:
             "seconds": self.seconds,
             "window": self.window,
             "settings": self.settings,
+            "layers_written": self.layers_written,
         }
 
 
@@ -67,10 +70,11 @@ def compare(
     report: Callable[[str, int], None] = lambda arm, done: None,
 ) -> Reading:
     """Read `ids` once for each arm. Full attention is left out where the text does not fit the model."""
-    config = config_of(model)
+    patch = patch_of(model)
+    config = patch.config
     require_enough(len(ids), config.chunk_size)
     streams = {"write_off": Stream(model, window, write=False), "write_on": Stream(model, window)}
-    if full_attention and len(ids) <= causal_lm(model).config.max_position_embeddings:
+    if full_attention and len(ids) <= positions_of(causal_lm(model).config):
         streams["full_attention"] = Stream(model, None, write=False)
 
     losses, seconds = {}, {}
@@ -85,4 +89,4 @@ def compare(
             report(arm, stream.tokens)
         seconds[arm] = time.perf_counter() - began
         stream.reset()
-    return Reading(losses, seconds, window, asdict(config))
+    return Reading(losses, seconds, window, asdict(config), list(patch.hooks.depths))

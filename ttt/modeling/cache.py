@@ -1,6 +1,7 @@
-"""The learned rule's state, kept in transformers' cache so that it follows beams and chunked prefill."""
+"""A rule's state, kept in transformers' cache so that it follows beams and chunked prefill."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 
 from ttt.errors import InputError, UnsupportedError
 from ttt.modeling.rows import Rows
+
+_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it between 5.17 and 5.27
 
 
 class FastLayer(DynamicLayer):
@@ -60,6 +63,64 @@ class FastSlidingLayer(FastLayer, DynamicSlidingWindowLayer):
 _UPGRADES = {DynamicLayer: FastLayer, DynamicSlidingWindowLayer: FastSlidingLayer}
 
 
+class Carried(Protocol):
+    """All that a batch has read, with each row's fast weights. It is never changed in place."""
+
+    def __len__(self) -> int: ...
+
+    def select(self, rows: list[int]) -> "Carried": ...
+
+    def deltas(self) -> dict[int, Tensor]: ...
+
+
+class CarrierCache(DynamicCache):
+    """What a cache becomes inside `ttt.learning`. It counts every token, also those that a window has dropped."""
+
+    is_croppable = False
+    carried: Carried | None = None
+    seen = 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.seen
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.carried is not None:
+            self.carried = self.carried.select(torch.arange(len(self.carried))[torch.as_tensor(indices).cpu()].tolist())
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.carried or ())).repeat_interleave(repeats))
+
+    def reset(self) -> None:
+        self.carried, self.seen = None, 0
+
+    def crop(self, tokens: int) -> None:
+        if tokens:
+            raise UnsupportedError("A cache of `ttt.learning` cannot be cropped. Keep a `copy.deepcopy` to go back to.")
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("This cache was filled inside `ttt.learning`. Use it there, or start from a new cache.")
+
+
+def carrier(cache: Any) -> CarrierCache:
+    """The same object as a `CarrierCache`, as its owner may go on using it."""
+    if not isinstance(cache, CarrierCache):
+        require_supported(cache)
+        if cache.get_seq_length():
+            raise UnsupportedError(
+                "This cache was filled outside `ttt.learning`, so the rule has not read its tokens. "
+                "Pass the whole text with a new cache."
+            )
+        cache.__class__, cache.layers = CarrierCache, []
+    return cache
+
+
+def cache_in(kwargs: Mapping[str, Any]) -> Any:
+    return next((kwargs[name] for name in _KEYWORDS if kwargs.get(name) is not None), None)
+
+
 def require_supported(cache: Any) -> None:
     """Refuse each kind of cache that would not carry the fast weights along."""
     name = type(cache).__name__
@@ -69,7 +130,7 @@ def require_supported(cache: Any) -> None:
             return
         name = f"offloaded {name}" if cache.offloading else f"{name} of {foreign.pop().__name__}"
     raise UnsupportedError(
-        f"The learned rule cannot keep its state in this cache: {name}. "
+        f"The fast weights cannot keep their state in this cache: {name}. "
         "Use the default DynamicCache, and leave `cache_implementation` unset."
     )
 
@@ -90,7 +151,7 @@ def fast_layer(cache: Any, index: int, new_tokens: int) -> FastLayer:
 
 
 def deltas(cache: Any) -> dict[int, Tensor]:
-    """What the learned rule wrote in a `model(...)` or `generate()`: {layer: fp32 Δ [rows, d, f]}.
+    """What a rule wrote in a `model(...)` or `generate()`: {layer: fp32 Δ [rows, d, f]}.
 
     The tensors are copies. A row that completed no chunk has Δ = 0.
     """
@@ -99,6 +160,8 @@ def deltas(cache: Any) -> dict[int, Tensor]:
             f"Expected a cache; got {type(cache).__name__}. Pass the `past_key_values` of the output of "
             "`model(..., use_cache=True)` or `generate(..., return_dict_in_generate=True)`."
         )
+    if isinstance(cache, CarrierCache):
+        return {} if cache.carried is None else cache.carried.deltas()
     found = {}
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, FastLayer) and layer.rows is not None:

@@ -1,17 +1,16 @@
-"""Context parallelism of the learned rule: each rank holds one slice of every row's columns.
+"""Context parallelism of an additive rule: each rank holds one slice of every row's columns.
 
 A write does not depend on Δ. So each rank runs the rule on its slice from Δ = 0, and then also reads
 the sum of what the ranks before it wrote in the same document: an exclusive prefix sum.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ttt.config import TTTConfig
+from ttt.modeling.forms import Plain
 from ttt.modeling.layout import Layout
 from ttt.modeling.rows import Rows, advance
 from ttt.rules.delta import read, widen
@@ -39,8 +38,7 @@ def advance_across(
     positions: Tensor,
     keys: Tensor,
     targets: Tensor,
-    make_values: Callable[[Tensor], Tensor],
-    config: TTTConfig,
+    form: Plain,
 ) -> tuple[Tensor, Tensor]:
     """The reads [B, L, d] for this rank's keys [B, L, f], and Δ [B, d, f] after its last column.
 
@@ -52,7 +50,7 @@ def advance_across(
     own = slices[:, rank]
 
     # A chunk is written by the rank on which it ends, so that rank needs the columns that came before.
-    unfinished = slices[:, :, 0] % config.chunk_size  # [B, ranks]
+    unfinished = slices[:, :, 0] % form.size  # [B, ranks]
     needed, sent = int(unfinished[:, rank].max()), min(int(unfinished.max()), length)
     all_keys, all_targets = keys, targets
     if sent:
@@ -64,7 +62,7 @@ def advance_across(
     starts = torch.zeros_like(real)
     starts[:, needed + 1 :] = own[:, 1:] == 0
     layout = Layout(real, starts if starts.any() else None)
-    reads, state = advance(Rows.empty(rows), all_keys, all_targets, layout, make_values, config)
+    reads, state = advance(Rows.empty(rows), all_keys, all_targets, layout, form)
 
     nothing = widen(all_keys[:, :0].sum() + (0 if reads is None else reads.flatten()[:0].sum()))
     written = nothing.expand(rows, targets.shape[2], keys.shape[2]) if state.delta is None else state.delta + nothing

@@ -6,48 +6,36 @@ for the MLP that follows. Gradient checkpointing replays both, and threads do no
 Hooks, unlike a new class or `forward`, also survive accelerate's dispatch and fused MLP kernels.
 """
 
-import inspect
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ttt.config import TTTConfig
 from ttt.errors import TTTWarning, UnsupportedError
-from ttt.modeling.cache import FastLayer, fast_layer, require_supported
+from ttt.modeling.cache import FastLayer, cache_in, fast_layer, require_supported
+from ttt.modeling.forms import Plain, form_of, needs_embeddings
 from ttt.modeling.layout import Layout, find_layout, isolate_documents
+from ttt.modeling.parts import argument_names, modules_in, weight_in
+from ttt.modeling.parts import cache_keyword as cache_keyword  # TEMPORARY
+from ttt.modeling.probes import Probe, active_probe
+from ttt.modeling.probes import probing as probing  # TEMPORARY
 from ttt.modeling.rows import Rows, advance
-from ttt.rules.delta import read, require_finite
+from ttt.rules import Rule
+from ttt.rules.delta import require_finite
 
-_CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it between 5.17 and 5.27
+# Runs a trained rule in place of the hook, for a call without a cache that passes it as `ttt_driver`.
+# (the layer's form of the rule, keys, targets, layout) -> the reads, as `advance` returns them.
+Driver = Callable[[Plain, Tensor, Tensor, Layout], Tensor | None]
 
-# Runs the learned rule in place of the hook, for a call without a cache that passes it as `ttt_driver`.
-# (layer, keys, targets, layout, make_values) -> the reads, as `advance` returns them.
-Driver = Callable[[int, Tensor, Tensor, Layout, Callable[[Tensor], Tensor]], Tensor | None]
-
-
-@dataclass
-class Probe:
-    """Fixed fast weights for the calls in a `with probing(...)` block, and what those calls saw.
-
-    Under a probe the model writes nothing by itself. Only the last call's tensors are kept.
-    """
-
-    deltas: Mapping[int, Tensor] = field(default_factory=dict)  # [d, f] for all rows, or [B, d, f]
-    offsets: Mapping[int, Tensor] = field(default_factory=dict)  # [T, d], added to the MLP's output
-    stop_after: int | None = None  # end the `with` block at this layer, to spare those above
-    watch: tuple[int, ...] = ()  # the layers for which to fill in the rest
-    trace: bool = False  # whether to fill in `outputs`, for a backward pass
-    keys: dict[int, Tensor] = field(default_factory=dict)  # [B, T, f]
-    targets: dict[int, Tensor] = field(default_factory=dict)  # [B, T, d], for the learned rule
-    outputs: dict[int, Tensor] = field(default_factory=dict)  # [B, T, d], the MLP's, in the graph
-    # For fast weights in another form: from a layer's keys [B, T, f] to what they add [B, T, d], if anything.
-    readers: Mapping[int, Callable[[Tensor], Tensor | None]] = field(default_factory=dict)
+_tapping = threading.Lock()
 
 
 class Call:
@@ -56,7 +44,7 @@ class Call:
     def __init__(self, probe: Probe | None, driver: Driver | None = None) -> None:
         self.probe = probe
         self.driver = driver
-        self.layout: Layout | None = None  # set when the learned rule runs inside the pass
+        self.layout: Layout | None = None  # set when a trained rule runs inside the pass
         self.embeddings: Tensor | None = None
         self.staged: list[tuple[FastLayer, Rows]] = []
 
@@ -70,68 +58,54 @@ class _Frame:
     keys: Tensor | None = None
 
 
-class _Stop(Exception):
-    """Unwinds a pass that has reached its probe's `stop_after`."""
-
-
-_probe: ContextVar[Probe | None] = ContextVar("ttt_probe", default=None)
 _frame: ContextVar[_Frame | None] = ContextVar("ttt_frame", default=None)
 
 
-@contextmanager
-def probing(probe: Probe) -> Iterator[Probe]:
-    """Run this thread's calls of a patched model under `probe`."""
-    token = _probe.set(probe)
-    try:
-        yield probe
-    except _Stop:
-        pass
-    finally:
-        _probe.reset(token)
+class Hooks:
+    """All of one model's hooks. It is itself the one that runs before the decoder."""
 
-
-def cache_keyword(decoder: Any) -> str:
-    """The name under which this version of transformers takes the cache."""
-    return "cache" if "cache" in inspect.signature(type(decoder).forward).parameters else "past_key_values"
-
-
-def _cache_in(kwargs: Mapping[str, Any]) -> Any:
-    return next((kwargs[name] for name in _CACHE_KEYWORDS if kwargs.get(name) is not None), None)
-
-
-def make_values(mlp: Any, targets: Tensor) -> Tensor:
-    """The learned rule's values for whole chunks of targets [c, C, d]."""
-    values = mlp.ttt_conv(targets)
-    return (mlp.ttt_proj(values) if hasattr(mlp, "ttt_proj") else values).to(targets.device)
-
-
-class DecoderHook:
-    """Runs before the decoder: checks the call, and describes it to the layers."""
-
-    def __init__(self, config: TTTConfig) -> None:
-        self.config = config
+    def __init__(self, decoder: Any, config: TTTConfig, rule: Rule) -> None:
+        self.config, self.rule = config, rule
+        self.depths = depths_written(config, rule, len(decoder.layers))
         self.explained = False
+        self._tapped: frozenset[int] = frozenset()
+        self._handles: list[RemovableHandle] = [decoder.register_forward_pre_hook(self, with_kwargs=True)]
+        self._tap(decoder, config.layers or ())
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _tap(self, decoder: Any, layers: Iterable[int]) -> None:
+        """Hook these layers too. Each `down_proj` is looked at anew, as quantisers and PEFT's merge replace it."""
+        with _tapping:
+            for index in sorted(set(layers) - self._tapped):
+                layer, after = decoder.layers[index], partial(self._after_mlp, index)
+                self._handles.append(layer.mlp.register_forward_hook(after, prepend=True, always_call=True))
+                self._handles.append(layer.self_attn.register_forward_pre_hook(_before_attention, with_kwargs=True))
+                self._tapped |= {index}
+            for index in self._tapped:
+                down_proj = decoder.layers[index].mlp.down_proj
+                if _before_down_proj not in down_proj._forward_pre_hooks.values():
+                    self._handles.append(down_proj.register_forward_pre_hook(_before_down_proj))
 
     def __call__(self, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        call = Call(_probe.get(), kwargs.pop("ttt_driver", None))
-        if args:
-            names = list(inspect.signature(type(decoder).forward).parameters)[1:]
-            kwargs = dict(zip(names, args, strict=False)) | kwargs
-        kwargs = kwargs | {"ttt_call": call}
+        """Check the call, and describe it to the layers."""
+        call = Call(active_probe.get(), kwargs.pop("ttt_driver", None))
+        self._tap(decoder, call.probe.layers() if call.probe else ())
+        kwargs = dict(zip(argument_names(type(decoder)), args, strict=False)) | kwargs | {"ttt_call": call}
         inputs = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs.get("inputs_embeds")
-        if inputs is None:
-            return (), kwargs  # transformers explains this one
-        if call.probe is None:
-            self.explain_idle_rule(decoder, plain_call=True)
-        if self.config.rule == "learned":
-            if call.probe is None:
-                call.layout = self._layout(kwargs, *inputs.shape[:2])
-            if self.config.target == "input_embed":
-                call.embeddings = self._embed(decoder, kwargs)
+        if inputs is None or (call.probe is not None and not call.probe.write):
+            return (), kwargs  # transformers explains a call with no inputs
+        if call.probe is None and not (self.rule.trained and decoder.training and torch.is_grad_enabled()):
+            self._explain_idle_rule(decoder)
+        if self.rule.trained:
+            call.layout = self._layout(kwargs, *inputs.shape[:2])
+            call.embeddings = self._embed(decoder, kwargs) if needs_embeddings(self.rule) else None
         return (), kwargs
 
     def _layout(self, kwargs: dict[str, Any], rows: int, length: int) -> Layout:
-        cache = _cache_in(kwargs)
+        cache = cache_in(kwargs)
         if cache is not None:
             require_supported(cache)
         layout = find_layout(kwargs, rows, length)
@@ -144,105 +118,96 @@ class DecoderHook:
             options = getattr(getattr(layer, "_gradient_checkpointing_func", None), "keywords", {})
             if layer.gradient_checkpointing and options.get("use_reentrant"):
                 raise UnsupportedError(
-                    'Reentrant gradient checkpointing cannot reach the target "input_embed". '
-                    "Enable checkpointing with `use_reentrant=False`, the default."
+                    "Reentrant gradient checkpointing cannot reach the embeddings, which this rule reads (as does the "
+                    'target "input_embed"). Enable checkpointing with `use_reentrant=False`, the default.'
                 )
         if kwargs.get("inputs_embeds") is None:
             kwargs.update(inputs_embeds=decoder.embed_tokens(kwargs["input_ids"]), input_ids=None)
         return kwargs["inputs_embeds"]
 
-    def explain_idle_rule(self, decoder: Any, *, plain_call: bool) -> None:
-        """Say once, outside training, why the fast weights will change nothing."""
+    def _explain_idle_rule(self, decoder: Any) -> None:
         if self.explained:
             return
-        if self.config.rule == "ridge" and plain_call:
-            self.explained = True
+        self.explained = True
+        if self.rule.trained:
+            warn_if_untrained(self.rule, [modules_in(decoder.layers[index].mlp) for index in self.depths])
+        else:
             warnings.warn(
-                "The ridge rule needs a backward pass, so a plain call of the model writes nothing. "
-                "Read through `ttt.Stream(model)`.",
+                f"The {self.config.rule} rule is not part of the model, so a plain call writes nothing. "
+                "Make the call inside `with ttt.learning(model):`, or read through `ttt.Stream(model)`.",
                 TTTWarning,
                 stacklevel=2,
             )
-        elif self.config.rule == "learned" and not (decoder.training and torch.is_grad_enabled()):
-            self.explained = True
-            kernels = [decoder.layers[i].mlp.ttt_conv.weight for i in self.config.layers or ()]
-            # A sharded or offloaded kernel cannot be read from here.
-            readable = all(type(k) is torch.nn.Parameter and k.numel() and not k.is_meta for k in kernels)
-            if readable and not any(kernel.any() for kernel in kernels):
-                warnings.warn(
-                    "The learned rule's convolution (`ttt_conv`) is still zero, so the fast weights do "
-                    'nothing. Train the model, or patch it with `TTTConfig(rule="ridge")`.',
-                    TTTWarning,
-                    stacklevel=2,
-                )
 
-
-def before_attention(attention: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    call = kwargs.get("ttt_call")
-    _frame.set(None if call is None else _Frame(call, _cache_in(kwargs)))
-
-
-def before_down_proj(down_proj: Any, args: tuple) -> None:
-    if (frame := _frame.get()) is not None:
-        frame.keys = args[0]
-
-
-class MLPHook:
-    """Runs after an adapted MLP, and adds the fast weights' share to its output."""
-
-    def __init__(self, index: int, config: TTTConfig) -> None:
-        self.index = index
-        self.config = config
-
-    def __call__(self, mlp: Any, args: tuple, output: Tensor | None) -> Tensor | None:
+    def _after_mlp(self, index: int, mlp: Any, args: tuple, output: Tensor | None) -> Tensor | None:
+        """Add the fast weights' share to an MLP's output."""
         frame = _frame.get()
         _frame.set(None)
         if output is None:  # the MLP raised
             return None
         if frame is None or frame.keys is None:
+            if index not in (self.config.layers or ()):  # another thread is hooking this layer, for its own probe
+                return output
             raise UnsupportedError(
-                f"The MLP of layer {self.index} ran outside a call of its model, or without its `down_proj`. "
+                f"The MLP of layer {index} ran outside a call of its model, or without its `down_proj`. "
                 "Checkpoint whole decoder layers, and replace or fuse modules before `ttt.patch`."
             )
         call, keys = frame.call, frame.keys
-        targets = args[0] if call.embeddings is None else call.embeddings.to(keys.device)
         if call.probe is not None:
-            return self._probed(call.probe, keys, targets, output)
-        if call.layout is None:
+            output = call.probe.apply(index, keys, args[0], output)
+        if call.layout is None or index not in self.depths:
             return output
-        if call.driver is not None:
-            reads = call.driver(self.index, keys, targets, call.layout, lambda t: make_values(mlp, t))
-            return output if reads is None else (output + reads).to(output.dtype)
 
-        layer = None if frame.cache is None else fast_layer(frame.cache, self.index, keys.shape[1])
-        before = Rows.empty(len(keys)) if layer is None or layer.rows is None else layer.rows
-        reads, after = advance(before, keys, targets, call.layout, lambda t: make_values(mlp, t), self.config)
-        if after.delta is not None and after.delta is not before.delta:
-            require_finite(self.index, after.delta)
-        if layer is not None:
-            layer.delta_shape = (output.shape[-1], keys.shape[-1])
-            self._keep(call, layer, after)
+        weight = partial(weight_in, mlp, keys.shape[-1], keys.dtype)
+        sizes = self.config.chunk_size, self.config.rate
+        form = form_of(self.rule)(self.rule, modules_in(mlp), *sizes, index, self.depths, weight)
+        targets = form.targets(args[0], output, call.embeddings)
+        if call.driver is not None:
+            reads = call.driver(form, keys, targets, call.layout)
+        else:
+            layer = None if frame.cache is None else fast_layer(frame.cache, index, keys.shape[1])
+            before = Rows.empty(len(keys)) if layer is None or layer.rows is None else layer.rows
+            reads, after = advance(before, keys, targets, call.layout, form)
+            if after.delta is not None and after.delta is not before.delta:
+                require_finite(index, after.delta, *(t for _, rest in after.written for t in rest.values()))
+            if layer is not None:
+                layer.delta_shape = (output.shape[-1], keys.shape[-1])
+                self._keep(call, index, layer, after)
         return output if reads is None else (output + reads).to(output.dtype)
 
-    def _keep(self, call: Call, layer: FastLayer, rows: Rows) -> None:
+    def _keep(self, call: Call, index: int, layer: FastLayer, rows: Rows) -> None:
         """The layers' states change together, so that a refused write leaves all of them as they were."""
         call.staged.append((layer, rows))
-        if self.index == max(self.config.layers or ()):
+        if index == max(self.depths):
             for staged_layer, staged_rows in call.staged:
                 staged_layer.rows, staged_layer.seen = staged_rows, staged_layer.get_seq_length()
             call.staged.clear()
 
-    def _probed(self, probe: Probe, keys: Tensor, targets: Tensor, output: Tensor) -> Tensor:
-        if (delta := probe.deltas.get(self.index)) is not None:
-            output = (output + read(keys, delta.to(keys.device))).to(output.dtype)
-        if self.index in probe.readers and (reads := probe.readers[self.index](keys)) is not None:
-            output = (output + reads).to(output.dtype)
-        if (offset := probe.offsets.get(self.index)) is not None:
-            output = output + offset.to(output)
-        if self.index in probe.watch:
-            probe.keys[self.index], probe.targets[self.index] = keys.detach(), targets.detach()
-            if probe.trace:
-                probe.outputs[self.index] = output.requires_grad_()
-        if self.index == probe.stop_after:
-            raise _Stop
-        return output
+
+def _before_attention(attention: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    call = kwargs.get("ttt_call")
+    _frame.set(None if call is None else _Frame(call, cache_in(kwargs)))
+
+
+def _before_down_proj(down_proj: Any, args: tuple) -> None:
+    if (frame := _frame.get()) is not None:
+        frame.keys = args[0]
+
+
+def depths_written(config: TTTConfig, rule: Rule, depth: int) -> dict[int, float]:
+    """The adapted layers that the rule writes, each with its index over the model's `depth`."""
+    return {index: index / depth for index in rule.sources({index: index / depth for index in config.layers or ()})}
+
+
+def warn_if_untrained(rule: Rule, layers: list[Mapping[str, torch.nn.Module]]) -> None:
+    parameters = [parameter for modules in layers for module in modules.values() for parameter in module.parameters()]
+    # A sharded or offloaded parameter cannot be read from here.
+    if all(type(p) is torch.nn.Parameter and p.numel() and not p.is_meta for p in parameters):
+        reasons = [rule.why_idle(modules) for modules in layers]
+        if all(reasons):
+            warnings.warn(
+                f"The {rule.name} rule is untrained: {reasons[0]}, so the fast weights do nothing. "
+                "Train the model with `ttt train`, or choose a rule that needs no training.",
+                TTTWarning,
+                stacklevel=3,
+            )

@@ -11,14 +11,15 @@ from typing import Any
 
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
 from ttt.modeling import overlay
 from ttt.modeling.families import require_family
-from ttt.modeling.patching import hook_down_projections, is_patched, patch, refuse_tensor_parallelism, unpatch
+from ttt.modeling.patching import is_patched, patch, refuse_tensor_parallelism, unpatch
 
+_LONGEST_NAME = 1024
 _HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -28,7 +29,13 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_TTT_KEYS = ("ttt_mode", "ttt_base", "ttt_base_revision", *(f"ttt_{name}" for name in TTTConfig.__dataclass_fields__))
+_TTT_KEYS = (
+    "ttt_mode",
+    "ttt_base",
+    "ttt_base_revision",
+    "ttt_version",
+    *(f"ttt_{name}" for name in TTTConfig.__dataclass_fields__),
+)
 
 
 def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -81,13 +88,19 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
 def load_config(name_or_folder: str | os.PathLike[str], **hub: Any) -> Any:
     """The checkpoint's config, without its weights. An unsupported architecture is refused."""
     name = os.fspath(name_or_folder)
+    if len(name) > _LONGEST_NAME or any(len(os.fsencode(part)) > 255 for part in Path(name).parts):
+        raise LoadError(f"The model's name, {name[:40]!r}..., is too long for a folder or the hub. Check it.")
     if Path(name).is_dir() and not Path(name, hub.get("subfolder") or "", "config.json").is_file():
         inner = sorted(Path(name).glob("*/config.json"), key=lambda path: (path.parent.name == "final", path))
         wanted = repr(str(inner[-1].parent)) if inner else "one that `save_pretrained` wrote"
         raise LoadError(f"The folder {name!r} has no config.json. Name {wanted}.")
     with _explained(name, "model"):
         require_family(PreTrainedConfig.get_config_dict(name, **hub)[0].get("model_type"))
-        return AutoConfig.from_pretrained(name, **hub)
+        model_config = AutoConfig.from_pretrained(name, **hub)
+        # The download cache keeps each file in a folder that is named after its commit.
+        found = cached_file(name, "config.json", **hub | {"local_files_only": True, "force_download": False})
+    model_config._commit_hash = None if Path(name).exists() else extract_commit_hash(found, None)
+    return model_config
 
 
 def stored_settings(model_config: Any) -> TTTConfig | None:
@@ -142,9 +155,9 @@ def _from_pretrained(name: str, model_config: Any, config: TTTConfig | None, kwa
     with _explained(name, "model"):
         model, info = builder.from_pretrained(name, config=model_config, **options)
     model.__class__ = stock
+    model.config._commit_hash = getattr(model_config, "_commit_hash", None)
     if config is not None:
         refuse_tensor_parallelism(model)
-        hook_down_projections(model)
     return model, info
 
 

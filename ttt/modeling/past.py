@@ -1,35 +1,67 @@
 """What attention remembers between the passes of a stream, and how it is kept bounded."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from ttt.modeling.hooks import cache_keyword
-from ttt.modeling.patching import device_of
+from ttt.modeling.parts import hidden_states, input_device
 
 SINKS = 4  # the first tokens, which attention needs as somewhere to rest (Xiao et al., arXiv 2309.17453)
 
 
 @dataclass(frozen=True)
 class Past:
-    """Each layer's keys and values [1, heads, n, width], at positions 0 to n - 1. Never changed in place."""
+    """Each layer's keys and values [rows, heads, n, width], at positions from 0. Never changed in place."""
 
     layers: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def __len__(self) -> int:
         return self.layers[0][0].shape[2] if self.layers else 0
 
-    def attend(self, lm: Any, ids: Tensor) -> tuple[Tensor, "Past"]:
-        """Run ids [n] through the decoder after this past. Return their hidden states and the longer past."""
+    def cut(self, take: Callable[[Tensor], Tensor]) -> "Past":
+        """The same part of every tensor."""
+        return Past(tuple((take(keys), take(values)) for keys, values in self.layers))
+
+    @staticmethod
+    def stacked(rows: Sequence["Past"]) -> "Past":
+        """Single rows as one batch, padded on the left."""
+        longest = max(rows, key=len)
+        if len(rows) == 1:
+            return longest
+
+        def padded(row: Past) -> Past:
+            source = row if len(row) else longest.cut(lambda t: t[:, :, :0])
+            return source.cut(lambda t: F.pad(t, (0, 0, len(longest) - len(row), 0)))
+
+        layers = zip(*(padded(row).layers for row in rows), strict=True)
+        return Past(tuple((torch.cat([k for k, _ in each]), torch.cat([v for _, v in each])) for each in layers))
+
+    def to_cache(self) -> DynamicCache:
+        """A cache that shares these tensors. It joins new tokens on in a copy, so they stay as they are."""
         cache = DynamicCache()
         for index, (keys, values) in enumerate(self.layers):
-            cache.update(keys[:, :, :0].to(values.dtype), values[:, :, :0], index)
+            cache.update(empty := values[:, :, :0], empty, index)
             cache.layers[index].keys, cache.layers[index].values = keys.to(values.dtype), values
-        ids = ids.to(device_of(lm.get_input_embeddings()))
-        hidden = lm.model(input_ids=ids[None], use_cache=True, **{cache_keyword(lm.model): cache})[0][0]
+        return cache
+
+    def attend(self, lm: Any, ids: Tensor) -> tuple[Tensor, "Past"]:
+        """Run ids [n] through the decoder after this past. Return their hidden states and the longer past."""
+        hidden, past = self.attend_rows(lm, ids[None], [len(self)])
+        return hidden[0], past
+
+    def attend_rows(self, lm: Any, ids: Tensor, lengths: Sequence[int]) -> tuple[Tensor, "Past"]:
+        """`attend` for ids [rows, n], where only the last `lengths[row]` columns of this past are not padding."""
+        cache, padding = self.to_cache(), {}
+        if min(lengths) < len(self):
+            columns = torch.arange(-len(self), ids.shape[1], device=input_device(lm))
+            positions = columns + columns.new_tensor(lengths)[:, None]
+            padding = {"attention_mask": (positions >= 0).long(), "position_ids": positions[:, len(self) :]}
+        hidden = hidden_states(lm, ids, cache, **padding)
         layers = []
         for index, layer in enumerate(cache.layers):
             keys = layer.keys.detach()

@@ -1,6 +1,6 @@
-"""The learned rule over a batch: each row has its own Δ, padding, chunk edges and documents."""
+"""A trained rule over a batch: each row has its own Δ, padding, chunk edges and documents."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -8,10 +8,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ttt.config import TTTConfig
+from ttt.modeling.forms import Plain
 from ttt.modeling.layout import Layout
+from ttt.rules import State
 from ttt.rules.delta import read, widen
-from ttt.rules.learned import read_then_write
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,11 @@ class Rows:
 
     delta: Tensor | None  # [B, d, f]; None until some row writes
     keys: tuple[Tensor, ...]  # joined: [B, n, f]
-    targets: tuple[Tensor, ...]  # joined: [B, n, d]
+    targets: tuple[Tensor, ...]  # joined: [B, n, ·], as the form made them
     flags: tuple[Tensor, ...]  # joined: `waiting`. A decoding step's piece may still be on the device
     removable: int  # how many of the last columns came after every write
     most: int = 0  # no row has more tokens waiting
+    written: tuple[tuple[int, State], ...] = ()  # with `delta`: each row's tokens written, and its state beside Δ
 
     @cached_property
     def waiting(self) -> Tensor:
@@ -51,6 +52,7 @@ class Rows:
             keys=(pick(torch.cat(self.keys, 1)),) if self.keys else (),
             targets=(pick(torch.cat(self.targets, 1)),) if self.targets else (),
             flags=(pick(self.waiting),),
+            written=tuple(self.written[row] for row in rows.tolist()) if self.written else (),
         )
 
     def without_last(self, count: int) -> "Rows":
@@ -69,32 +71,29 @@ def advance(
     keys: Tensor,
     targets: Tensor,
     layout: Layout,
-    make_values: Callable[[Tensor], Tensor],
-    config: TTTConfig,
+    form: Plain,
 ) -> tuple[Tensor | None, Rows]:
     """Read keys [B, T, f] and write the chunks they complete. Return the reads [B, T, d] and the new state.
 
-    The reads are None where they are all zero. `make_values` turns targets [c, C, d] into values.
+    The reads are None where they are all zero.
     """
-    size, length = config.chunk_size, keys.shape[1]
+    size, length = form.size, keys.shape[1]
     pieces = (*state.keys, keys), (*state.targets, targets), (*state.flags, layout.real)
-    joined = Rows(state.delta, *pieces, state.removable + length, state.most + length)
+    joined = Rows(state.delta, *pieces, state.removable + length, state.most + length, state.written)
     if joined.most >= size:  # only now is the padding looked at, so a decoding step seldom waits for the device
         joined = replace(joined, flags=(joined.waiting,), most=int(joined.waiting.sum(1).max()))
     if layout.starts is not None or joined.most >= size:
-        return _read_and_write(joined, length, layout, make_values, config)
+        return _read_and_write(joined, length, layout, form)
     reads = None if state.delta is None else read(keys, state.delta)
     if torch.is_grad_enabled():
         # DDP wants every parameter in the graph, and ZeRO-3 wants every rank to call each module once.
-        nothing = make_values(targets[:1, :1])[:0].sum()
+        nothing = form.nothing(targets)
         reads = nothing if reads is None else reads + nothing
     return reads, joined
 
 
-def _read_and_write(
-    state: Rows, length: int, layout: Layout, make_values: Callable[[Tensor], Tensor], config: TTTConfig
-) -> tuple[Tensor, Rows]:
-    size = config.chunk_size
+def _read_and_write(state: Rows, length: int, layout: Layout, form: Plain) -> tuple[Tensor, Rows]:
+    size = form.size
     keys, targets = _joined(state.keys, 1), _joined(state.targets, 1)
     old = keys.shape[1] - length
     documents = [_documents(state.waiting, layout.starts, row) for row in range(len(keys))]
@@ -106,30 +105,26 @@ def _read_and_write(
         for columns in row
     ]
     counts = [len(piece) for piece in chunks]
-    all_values = make_values(_joined(chunks) if any(counts) else targets.new_zeros(1, *chunks[0].shape[1:]))
+    all_values = form.values(_joined(chunks) if any(counts) else targets.new_zeros(1, *chunks[0].shape[1:]))
     values = iter(all_values[: sum(counts)].split(counts))
 
-    reads, deltas, waiting = [], [], torch.zeros_like(state.waiting)
+    reads, deltas, written, waiting = [], [], [], torch.zeros_like(state.waiting)
     for index, (row_keys, row) in enumerate(zip(keys, documents, strict=True)):
         pieces = []
         for number, columns in enumerate(row):
-            start = state.delta[index] if state.delta is not None and number == 0 else None
-            piece, delta = read_then_write(
-                _take(row_keys, columns),
-                next(values),
-                start,
-                lr=config.rate,
-                clip=config.clip,
-                already_read=int((columns < old).sum()),
-            )
+            position, rest = state.written[index] if state.written and number == 0 else (0, {})
+            start = rest | {"delta": state.delta[index]} if position and state.delta is not None else None
+            piece, end = form.run(_take(row_keys, columns), next(values), start, position, int((columns < old).sum()))
             pieces.append(piece)
         row_reads = _joined(pieces)
         if len(row_reads) < length:  # padding reads nothing
             where = state.waiting[index, old:].nonzero()[:, 0].to(keys.device)
             row_reads = row_reads.new_zeros(length, row_reads.shape[1]).index_copy(0, where, row_reads)
         reads.append(row_reads)
-        deltas.append(widen(keys.new_zeros(row_reads.shape[1], keys.shape[2])) if delta is None else delta)
-        waiting[index, columns[len(columns) // size * size :]] = True
+        rest, whole = dict(end or {}), len(columns) // size * size
+        deltas.append(rest.pop("delta") if end else widen(keys.new_zeros(row_reads.shape[1], keys.shape[2])))
+        written.append((position + whole, rest))
+        waiting[index, columns[whole:]] = True
 
     first = _first(waiting.any(0))
     removable = _first((state.waiting & ~waiting).any(0).flip(0))
@@ -140,6 +135,7 @@ def _read_and_write(
         (waiting[:, first:],),
         min(removable, waiting.shape[1] - first),
         int(waiting.sum(1).max()),
+        tuple(written),
     )
     all_reads = _joined([row[None] for row in reads])
     return all_reads if any(counts) else all_reads + all_values[:0].sum(), kept  # the empty sum: see `advance`

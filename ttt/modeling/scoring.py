@@ -27,10 +27,10 @@ def losses(lm: Any, hidden: Tensor, labels: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def losses_and_descents(
+def losses_and_gradients(
     lm: Any, hidden: Tensor, labels: Tensor, outputs: Sequence[Tensor], *, exact: bool = True
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """Each label's loss and its prediction's entropy, and minus the gradient at each of `outputs`.
+    """Each label's loss and its prediction's entropy, and the gradient at each of `outputs`.
 
     The gradient is that of the losses' sum. No parameter's `.grad` changes. Unless it is to be
     `exact`, the unlikely part of a large vocabulary enters it as one mean embedding.
@@ -45,12 +45,12 @@ def losses_and_descents(
         p = log_p.exp()
         entropies.append(-log_p.mul_(p).sum(-1))
         if not exact and p.shape[1] > 2 * _LIKELY and _is_plain(lm.lm_head):
-            upstream.append(_likely_descent(lm.lm_head.weight, p, wanted[:, 0]).to(states))
+            upstream.append(_likely_gradient(lm.lm_head.weight, p, wanted[:, 0]).to(states))
             continue
-        descent = p.neg_().scatter_add_(1, wanted, p.new_ones(wanted.shape))  # one-hot minus p
-        upstream.append(torch.autograd.grad(logits, states, descent.to(logits.dtype))[0])
-    descents = torch.autograd.grad(hidden, outputs, torch.cat(upstream))
-    return torch.cat(found), torch.cat(entropies), [widen(g) for g in descents]
+        error = p.scatter_add_(1, wanted, -p.new_ones(wanted.shape))  # p minus one-hot
+        upstream.append(torch.autograd.grad(logits, states, error.to(logits.dtype))[0])
+    gradients = torch.autograd.grad(hidden, outputs, torch.cat(upstream))
+    return torch.cat(found), torch.cat(entropies), [widen(g) for g in gradients]
 
 
 def _is_plain(head: Any) -> bool:
@@ -59,10 +59,10 @@ def _is_plain(head: Any) -> bool:
 
 
 @torch.no_grad()
-def _likely_descent(embeddings: Tensor, p: Tensor, labels: Tensor) -> Tensor:
-    """(one-hot − p) E, with the product taken only over the tokens that some position finds likely."""
+def _likely_gradient(embeddings: Tensor, p: Tensor, labels: Tensor) -> Tensor:
+    """(p − one-hot) E, with the product taken only over the tokens that some position finds likely."""
     likely = p.amax(0).topk(_LIKELY).indices
     kept, rest = p[:, likely], p.mean(0).index_fill_(0, likely, 0)
     typical = (rest / rest.sum().clamp(min=1e-20)).to(embeddings) @ embeddings
     expected = kept.to(embeddings) @ embeddings[likely] + (1 - kept.sum(1, keepdim=True)) * typical
-    return embeddings[labels] - expected
+    return expected - embeddings[labels]

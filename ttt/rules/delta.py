@@ -1,18 +1,13 @@
-"""What every rule does with Δ [d, f]: read from it, and add a write to it."""
+"""What every rule does with Δ [d, f]: read from it, add a write to it, and name it in a file."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ttt.errors import NonFiniteWriteError
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Switch autocast off: it would run a product of two fp32 tensors in bf16."""
-    kind = device.type
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+from ttt.kernels import full_precision
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -35,10 +30,12 @@ class Factors:
         return read(read(keys, self.keys), self.values.mT)
 
 
-def read(keys: Tensor, delta: Tensor) -> Tensor:
-    """What Δ [..., d, f] adds to `down_proj`'s output for keys [..., n, f], in Δ's precision."""
+def read(keys: Tensor, delta: Tensor | Factors) -> Tensor:
+    """What Δ [..., d, f] adds to the MLP's output for keys [..., n, f], in Δ's precision."""
+    if isinstance(delta, Factors):
+        return delta.read(keys)
     with full_precision(keys.device):
-        return keys.to(delta.dtype) @ delta.mT
+        return keys.to(delta.dtype) @ delta.to(keys.device).mT
 
 
 def add(delta: Tensor | None, change: Tensor, clip: float | None = None) -> Tensor:
@@ -51,9 +48,21 @@ def add(delta: Tensor | None, change: Tensor, clip: float | None = None) -> Tens
 def require_finite(layer: int, *tensors: Tensor) -> None:
     """Refuse a write to `layer` that would leave NaN or infinity in any of `tensors`."""
     # The extremes are finite only if every entry is, and finding them copies nothing.
-    extremes = torch.stack([end for tensor in tensors for end in tensor.detach().aminmax()])
+    numbers = [tensor.detach() for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
+    extremes = torch.stack([end for tensor in numbers for end in tensor.aminmax()])
     if not extremes.isfinite().all():
         raise NonFiniteWriteError(
             f"A write to layer {layer} was not finite, so it was refused and Δ is as it was. "
             "Lower `lr`, use bfloat16 or float32 in place of float16, or check the weights for NaN."
         )
+
+
+def flatten_layers(**groups: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    """Tensors named "group.layer", ready to save."""
+    return {f"{name}.{i}": t.cpu().contiguous() for name, group in groups.items() for i, t in group.items()}
+
+
+def by_layer(tensors: Mapping[str, Tensor], group: str) -> dict[int, Tensor]:
+    """One group of `flatten_layers`. Copies are aligned as computed tensors are: products round by that."""
+    found = {int(name.rpartition(".")[2]): t for name, t in tensors.items() if name.rpartition(".")[0] == group}
+    return {index: found[index].clone() for index in sorted(found)}

@@ -1,61 +1,77 @@
-"""The rule of In-Place Test-Time Training (Feng et al., arXiv 2604.06169)."""
+"""The rule of In-Place Test-Time Training (Feng et al., arXiv 2604.06169): Δ += lr (conv(T) P)ᵀ Z.
+
+Its two trained parts have the authors' tensor names and starting values. They are modules with a forward of their
+own, because offloading and sharding supply a weight only during its module's call. Neither is an `nn.Linear`, so
+quantisers and LoRA's "all-linear" pass them by.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ttt.rules.delta import add, full_precision, read, widen
-from ttt.rules.scan import Scan
+from ttt.rules.base import AdditiveRule
+from ttt.rules.registry import register_rule
 
 CONV_WIDTH = 5
+
+
+@register_rule("learned")
+@dataclass(frozen=True)
+class Learned(AdditiveRule):
+    target: str = "hidden_states"
+    proj: bool = True
+    clip: float | None = None
+
+    config_fields = ("target", "proj", "clip")
+    default_chunk, default_lr = 1024, 0.3
+
+    @property
+    def source(self) -> str:
+        return "embeddings" if self.target == "input_embed" else "inputs"
+
+    @property
+    def limit(self) -> float | None:
+        return self.clip
+
+    def modules(self, model_config: Any) -> dict[str, nn.Module]:
+        width, std = model_config.hidden_size, model_config.initializer_range
+        return {"conv": ChunkConv(width), **({"proj": Projection(width, std)} if self.proj else {})}
+
+    def values(self, modules: Mapping[str, nn.Module], chunks: Tensor) -> Tensor:
+        values = modules["conv"](chunks)
+        return (modules["proj"](values) if self.proj else values).to(chunks.device)
+
+    def why_idle(self, modules: Mapping[str, nn.Module]) -> str | None:
+        is_trained = any(parameter.any() for parameter in modules["conv"].parameters())
+        return None if is_trained else "`ttt_conv` is still zero"
+
+
+class ChunkConv(nn.Module):
+    """It starts at zero, so a freshly patched model equals the stock one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width, 1, CONV_WIDTH))
+
+    def forward(self, targets: Tensor) -> Tensor:
+        return convolve(targets.to(self.weight), self.weight)
+
+
+class Projection(nn.Module):
+    """It starts diagonal, with entries from N(0, std²)."""
+
+    def __init__(self, width: int, std: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.diag(std * torch.randn(width)))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values @ self.weight  # V P: the transpose of what an `nn.Linear` computes
 
 
 def convolve(targets: Tensor, kernel: Tensor) -> Tensor:
     """Convolve each chunk of targets [c, C, d] with a centred kernel [d, 1, 5], zero-padded at its edges."""
     return F.conv1d(targets.mT, kernel, padding=kernel.shape[-1] // 2, groups=len(kernel)).mT
-
-
-def write(delta: Tensor | None, keys: Tensor, values: Tensor, lr: float, clip: float | None = None) -> Tensor:
-    """Δ + lr Vᵀ Z, for one complete chunk of keys [C, f] and values [C, d]."""
-    with full_precision(keys.device):
-        return add(delta, (lr * widen(values)).mT @ widen(keys), clip)
-
-
-def read_then_write(
-    keys: Tensor,
-    values: Tensor,
-    delta: Tensor | None,
-    *,
-    lr: float,
-    clip: float | None = None,
-    already_read: int = 0,
-) -> tuple[Tensor, Tensor | None]:
-    """Return what the fast weights add to `down_proj`'s output for one document, and the new Δ.
-
-    Keys [n, f] start at a chunk's edge; values [c, C, d] belong to the complete chunks among them.
-    A chunk reads before it writes, so no token sees its own future, and a partial chunk only reads.
-    The first `already_read` keys, fewer than C, came in an earlier call and get no output.
-    """
-    if clip is not None or not len(values):
-        return plain_read_then_write(keys, values, delta, lr=lr, clip=clip, already_read=already_read)
-    return Scan.apply(keys, values, delta, lr, already_read)
-
-
-def plain_read_then_write(
-    keys: Tensor,
-    values: Tensor,
-    delta: Tensor | None,
-    *,
-    lr: float,
-    clip: float | None = None,
-    already_read: int = 0,
-) -> tuple[Tensor, Tensor | None]:
-    """`read_then_write` as the paper states it. Its backward pass keeps a Δ for every chunk."""
-    chunks, size, width = values.shape
-    reads = []
-    for index, chunk in enumerate(widen(keys).split(size)):
-        fresh = chunk[already_read:] if index == 0 else chunk
-        reads.append(fresh.new_zeros(len(fresh), width) if delta is None else read(fresh, delta))
-        if index < chunks:
-            delta = write(delta, chunk, values[index], lr, clip)
-    return torch.cat(reads), delta

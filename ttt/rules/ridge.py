@@ -1,15 +1,80 @@
-"""The ridge rule: recursive least squares from an MLP's keys to the descent of the next-token loss."""
+"""Our rule for a stock model: recursive least squares from an MLP's keys to the loss's negative gradient."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ttt.rules.delta import Factors, full_precision
+from ttt.kernels import full_precision
+from ttt.rules.base import Chunk, Rule, State
+from ttt.rules.delta import Factors, add
+from ttt.rules.prior import SKIPPED
+from ttt.rules.registry import register_rule
 
 # Chosen on two books with SmolLM2-135M; docs/results.md has the method.
-KEY_DAMPING = 1.0  # whitening the keys further writes more noise than signal
+_KEY_DAMPING = 1.0  # whitening the keys further writes more noise than signal
 _TOTAL_RATE = 38.0  # shared among the adapted layers at lr = 1
 _MIDDLE = 0.4  # the depth, from 0 to 1, at which a layer gets its full rate
 _TYPICAL_ENTROPY = 3.0  # nats
+
+
+@register_rule("ridge")
+@dataclass(frozen=True)
+class Ridge(Rule):
+    prior_strength: float = 20.0
+    forgetting: float = 6e-5
+    clip: float | None = None
+    thorough: bool = False
+
+    needs = ("gradients", "prior")
+    config_fields = ("prior_strength", "forgetting", "clip", "thorough")
+    skipped = SKIPPED
+
+    @property
+    def version(self) -> int:
+        return 1 if self.thorough else 2
+
+    @property
+    def exact_gradients(self) -> bool:
+        return self.thorough
+
+    def at_version(self, version: int) -> Rule:
+        return replace(self, thorough=version == 1) if version in (1, 2) else super().at_version(version)
+
+    def state_size(self, hidden: int, intermediate: int) -> int:
+        return (hidden + intermediate) * intermediate
+
+    def sources(self, depths: Mapping[int, float]) -> dict[int, int]:
+        """The lowest third of a model adds little, and is spared if at least three layers remain.
+
+        The backward pass then stops halfway down. The layers below take its last gradient, which the
+        residual stream carries to them nearly as it is.
+        """
+        kept = [layer for layer, depth in depths.items() if depth >= 1 / 3]
+        if self.thorough or len(kept) < 3:
+            return super().sources(depths)
+        lowest = next((layer for layer in kept if depths[layer] >= 1 / 2), kept[-1])
+        return {layer: max(layer, lowest) for layer in kept}
+
+    def start(self, chunk: Chunk) -> State:
+        return {"delta": super().start(chunk)["delta"].float(), "inverse": self._initial(chunk)}
+
+    def write(self, state: State, chunk: Chunk) -> State:
+        first = max(SKIPPED - chunk.position, 0)
+        if first >= len(chunk.keys):
+            return state
+        keys, gradients, entropy = (part[first:].float() for part in (chunk.keys, chunk.gradients, chunk.entropy))
+        rate = dict(zip(chunk.depths, layer_rates(list(chunk.depths.values()), chunk.lr), strict=True))[chunk.layer]
+        values = (rate * emphasis(entropy, chunk.depths[chunk.layer])[:, None] * -gradients) @ chunk.prior.metric()
+        kept = math.exp(-self.forgetting * len(chunk.keys))
+        delta, inverse = fade(state["delta"], state["inverse"], self._initial(chunk), kept)
+        change, inverse = solve(keys, values, inverse)
+        return {"delta": add(delta, change, self.clip), "inverse": inverse}
+
+    def _initial(self, chunk: Chunk) -> Tensor:
+        return chunk.prior.inverse(self.prior_strength * chunk.keys.shape[1], _KEY_DAMPING)
 
 
 def layer_rates(depths: list[float], lr: float) -> list[float]:
@@ -18,39 +83,9 @@ def layer_rates(depths: list[float], lr: float) -> list[float]:
     return [lr * _TOTAL_RATE * share / max(sum(shares), 2.0) for share in shares]
 
 
-def gradient_sources(depths: dict[int, float]) -> dict[int, int]:
-    """The layers that earn their cost, each with the layer whose gradient gives its values.
-
-    The lowest third of a model adds little. The backward pass stops halfway down, and the layers below
-    take its last gradient, which the residual stream carries to them nearly as it is. A choice of
-    fewer than three layers above the lowest third is left whole.
-    """
-    if len(kept := [layer for layer, depth in depths.items() if depth >= 1 / 3]) < 3:
-        return {layer: layer for layer in depths}
-    lowest = next((layer for layer in kept if depths[layer] >= 1 / 2), kept[-1])
-    return {layer: max(layer, lowest) for layer in kept}
-
-
 def emphasis(entropy: Tensor, depth: float) -> Tensor:
     """Each token's weight. Near the output, a layer learns most where the model was unsure."""
     return (entropy / _TYPICAL_ENTROPY) ** min(max(depth / _MIDDLE - 1, 0.0), 1.0)
-
-
-def damped_inverse(moment: Tensor, damping: float) -> Tensor:
-    """(M + damping · mean(diag M) · I)⁻¹ for a second moment M."""
-    damped = moment.clone()
-    damped.diagonal().add_((damping * moment.diagonal().mean()).clamp(min=1e-20))
-    return torch.cholesky_inverse(torch.linalg.cholesky(damped)).contiguous()
-
-
-def value_metric(moment: Tensor, damping: float) -> Tensor:
-    """The matrix M [d, d] that turns a descent g into a value g M, given the descents' second moment.
-
-    It shrinks the directions in which the loss is steep. Its scale makes g M gᵀ one on average,
-    so a typical value would lower its token's loss by one nat in any layer of any model.
-    """
-    inverse = damped_inverse(moment, damping)
-    return inverse / (inverse * moment).sum().clamp(min=1e-20)
 
 
 def solve(keys: Tensor, values: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,13 +105,8 @@ def solve(keys: Tensor, values: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor
         return targets.mT @ whitened, torch.addmm(inverse, whitened.mT, whitened, alpha=-1)
 
 
-def fit(keys: Tensor, values: Tensor, inverse: Tensor, ridge: float) -> Tensor:
-    """Δ = Vᵀ (Z P Zᵀ + λ I)⁻¹ Z P, which all but interpolates: λ is `ridge` times the median of diag Z P Zᵀ."""
-    return fit_factors(keys, values, inverse, ridge).dense()
-
-
 def fit_factors(keys: Tensor, values: Tensor, inverse: Tensor, ridge: float) -> Factors:
-    """`fit`, with Δ left in its two factors."""
+    """TEMPORARY: until records has its own."""
     with full_precision(keys.device):
         spread = keys @ inverse
         gram = spread @ keys.mT

@@ -14,7 +14,8 @@ import torch
 
 from ttt.errors import ConfigError
 from ttt.modeling.fingerprint import fingerprint
-from ttt.modeling.patching import config_of, device_of
+from ttt.modeling.parts import attention_of, dtype_of, output_device
+from ttt.modeling.patching import config_of
 from ttt.modeling.prior import prior_name
 from ttt.storage import BindingError
 
@@ -37,10 +38,9 @@ def binding_of(lm: Any, tokenizer: Any) -> dict[str, Any]:
 
 def require_same(name: str, stored: dict[str, Any], given: dict[str, Any]) -> None:
     differences = [f"its {part}" for part in ("weights", "tokenizer") if stored[part] != given[part]]
+    then, now = (_flat(binding["settings"]) for binding in (stored, given))
     differences += [
-        f"`{key}` ({given['settings'].get(key)!r}, not {value!r})"
-        for key, value in stored["settings"].items()
-        if given["settings"].get(key) != value
+        f"`{key}` ({now.get(key)!r}, not {value!r})" for key, value in then.items() if now.get(key) != value
     ]
     if differences:
         raise BindingError(
@@ -49,12 +49,19 @@ def require_same(name: str, stored: dict[str, Any], given: dict[str, Any]) -> No
         )
 
 
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """Each option is compared by itself, so that a rule may gain new ones."""
+    options = {f"options.{name}": value for name, value in settings.get("options", {}).items()}
+    return {key: value for key, value in settings.items() if key != "options"} | options
+
+
 def conditions(lm: Any) -> dict[str, Any]:
     """What must be equal, beside the algorithm, for the same text to give the same bits. Each write records it."""
     return {
-        "device": device_of(lm.model.norm).type,
-        "processor": _processor(device_of(lm.model.norm)),
-        "dtype": str(lm.model.norm.weight.dtype).removeprefix("torch."),
+        "device": output_device(lm).type,
+        "processor": _processor(output_device(lm)),
+        "dtype": str(dtype_of(lm)).removeprefix("torch."),
+        "attention": attention_of(lm),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }

@@ -1,7 +1,6 @@
 """Chained writes: a stream's Δ, kept in a session and replayed when an earlier one is forgotten."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
@@ -9,36 +8,35 @@ import torch
 from torch import Tensor
 
 from ttt.errors import InputError
-from ttt.modeling.patching import device_of, patch_of
-from ttt.modeling.prior import SKIPPED, Prior, by_layer, flatten_layers
+from ttt.modeling.parts import layer_device
+from ttt.modeling.patching import patch_of
+from ttt.reader import Mark, Reader
+from ttt.rules import Rule, State
+from ttt.rules.prior import Prior
 from ttt.sessions.binding import conditions
 from ttt.sessions.guard import Guard
 from ttt.sessions.policy import Proposal
 from ttt.sessions.residency import Residency
 from ttt.sessions.timeline import require_source
 from ttt.storage import Journal, NotFoundError, StaleError, Write
-from ttt.stream import Mark, Stream
+from ttt.stream import Stream
 from ttt.tokens import decode
-from ttt.writers import THOROUGH_ALGORITHM, LearnedWriter, RidgeWriter, Weights, algorithm_of
+from ttt.writers import Weights
 
 
 class ChainStream(Stream):
     """A stream that starts from given weights, with empty attention."""
 
     def __init__(
-        self, lm: Any, prior: Callable[[], Prior], weights: Weights, window: int | None, thorough: bool | None = None
+        self, lm: Any, prior: Callable[[], Prior], weights: Weights, window: int | None, rule: Rule | None = None
     ) -> None:
-        self._prior, self._thorough = prior, thorough
-        super().__init__(lm, window)
-        self._start = self._state = replace(self._start, weights=weights, history=())
-
-    def _make_writer(self) -> LearnedWriter | RidgeWriter:
-        is_ridge = self._patch.config.rule == "ridge"
-        return RidgeWriter(self._lm, self._prior(), self._thorough) if is_ridge else LearnedWriter(self._lm)
+        self._begin(
+            Reader(lm, window=window, rule=rule or patch_of(lm).rule, prior=prior), Mark(object(), weights, history=())
+        )
 
     def final_weights(self) -> Weights:
         with self._running():
-            return self._settled(self._state, partial=True)
+            return self._reader.settled(self._state, partial=True)
 
 
 class Chain:
@@ -81,11 +79,15 @@ class Chain:
         return safetensors.torch.load(self.journal.payload(id))["ids"]
 
     def replay(self, weights: Weights, id: str) -> Weights:
-        """Read a write's tokens again, on top of `weights`, by the algorithm that first read them."""
+        """Read a write's tokens again, on top of `weights`, by the version of the rule that first read them."""
         meta = self.journal.meta(id)
-        stream = ChainStream(self.lm, self.prior, weights, meta["window"], meta["algorithm"] == THOROUGH_ALGORITHM)
+        stream = ChainStream(self.lm, self.prior, weights, meta["window"], self.rule_of(id))
         stream.read(self.token_ids(id))
         return stream.final_weights()
+
+    def rule_of(self, id: str) -> Rule:
+        """The rule as it was when it made a write. It is an error if that version is not at hand."""
+        return patch_of(self.lm).rule.at_version(self.journal.meta(id)["algorithm"])
 
     def after(self, weights: Weights, id: str) -> Weights:
         """The weights after a write, given those that it really follows."""
@@ -105,7 +107,7 @@ class Chain:
         The ids are kept only along with the text.
         """
         payload = None if details["text"] is None else safetensors.torch.save({"ids": ids.int()})
-        meta = {"algorithm": algorithm_of(patch_of(self.lm).config)} | conditions(self.lm)
+        meta = {"algorithm": patch_of(self.lm).rule.version} | conditions(self.lm)
         meta |= {"window": window, "unwritten": unwritten(self.lm, len(ids))}
         with self.journal.lock():
             write = self.journal.append(
@@ -144,6 +146,8 @@ class SessionStream(ChainStream):
     def __init__(self, chain: Chain, tokenizer: Any, window: int | None, keep_text: bool, guard: Guard) -> None:
         self._chain, self._tokenizer, self._keep_text, self._guard = chain, tokenizer, keep_text, guard
         self._after, weights = chain.current()
+        for id in self._after[-1:]:
+            chain.rule_of(id)  # another version's state may mean something else
         self._existed, self._stale = chain.journal.exists, False
         super().__init__(chain.lm, chain.prior, weights, window)
 
@@ -189,30 +193,33 @@ class SessionStream(ChainStream):
 
 
 def unwritten(lm: Any, tokens: int) -> int:
-    """How many tokens at a text's end the rule leaves out: the learned rule writes whole chunks only."""
-    config = patch_of(lm).config
-    return tokens % config.chunk_size if config.rule == "learned" else 0
+    """How many tokens at a text's end a rule that needs whole chunks leaves out."""
+    patch = patch_of(lm)
+    lookahead = "gradients" in patch.rule.needs
+    return (tokens - lookahead) % patch.config.chunk_size if patch.rule.whole_chunks else 0
 
 
 def require_writable(lm: Any, tokens: int) -> None:
-    config = patch_of(lm).config
-    least = config.chunk_size if config.rule == "learned" else SKIPPED + 2
+    rule, size = patch_of(lm).rule, patch_of(lm).config.chunk_size
+    least = (size if rule.whole_chunks else rule.skipped + 1) + ("gradients" in rule.needs)
     if tokens < least:
-        needed = f"one full chunk of {least}" if config.rule == "learned" else f"at least {least}"
+        needed = f"one full chunk of {least}" if rule.whole_chunks else f"at least {least}"
         raise InputError(
-            f"The text has {tokens} tokens, and the {config.rule} rule needs {needed} to write anything. "
+            f"The text has {tokens} tokens, and the {rule.name} rule needs {needed} to write anything. "
             "Read a longer text, or use `remember`."
         )
 
 
 def _pack(weights: Weights) -> bytes:
-    return safetensors.torch.save(flatten_layers(delta=weights.deltas, inverse=weights.inverses))
+    """Copies, as a rule may keep one tensor under several names."""
+    named = ((f"{key}.{layer}", t) for layer, state in weights.states.items() for key, t in state.items())
+    return safetensors.torch.save({name: tensor.to("cpu", copy=True) for name, tensor in named})
 
 
 def _unpack(data: bytes, lm: Any) -> Weights:
-    tensors = safetensors.torch.load(data)
-    deltas, inverses = (
-        {i: tensor.to(device_of(lm.model.layers[i].mlp)) for i, tensor in by_layer(tensors, group).items()}
-        for group in ("delta", "inverse")
-    )
-    return Weights(deltas, inverses)
+    """Copies are aligned as computed tensors are: products round by that."""
+    states: dict[int, State] = {}
+    for name, tensor in sorted(safetensors.torch.load(data).items()):
+        key, _, layer = name.rpartition(".")
+        states.setdefault(int(layer), {})[key] = tensor.to(layer_device(lm, int(layer)), copy=True)
+    return Weights(dict(sorted(states.items())))

@@ -1,6 +1,6 @@
 """Start `ttt_conv` and `ttt_proj` from a least-squares fit to the ridge rule's values, in place of zero.
 
-The ridge rule's value for a token is the descent of its loss, which needs a backward pass. Much of it
+The ridge rule's value for a token is the negative gradient of its loss, which needs a backward pass. Much of it
 is a linear function of the next token's target, and that is just what the learned rule can express.
 """
 
@@ -13,17 +13,18 @@ from torch import Tensor
 
 from ttt.errors import InputError, TTTWarning
 from ttt.modeling import scoring
-from ttt.modeling.hooks import Probe, make_values, probing
+from ttt.modeling.parts import embed, rule_modules
 from ttt.modeling.past import Past
 from ttt.modeling.patching import config_of, own_pass
-from ttt.modeling.prior import SKIPPED
-from ttt.rules import learned, ridge
+from ttt.modeling.probes import Probe, probing
+from ttt.rules import learned, scan
 from ttt.rules.delta import read
+from ttt.rules.prior import SKIPPED, damped_inverse, value_metric
 from ttt.stream import Stream
 from ttt.training.rows import Batch
 
 # Chosen with SmolLM2-135M on four books, by fitting on two and scoring on the other two.
-_TARGET_DAMPING, _VALUE_DAMPING = 0.03, 0.6
+_TARGET_DAMPING = 0.03
 _SCALE_DAMPING = 0.1
 _SPARED = 6  # one token in this many is kept out of the fit, to size the writes on
 _OWN, _NEXT = learned.CONV_WIDTH // 2, learned.CONV_WIDTH // 2 + 1  # the kernel's taps
@@ -39,59 +40,61 @@ def fit_fast_weights(lm: Any, batch: Batch, window: int | None) -> None:
             "Raise `fast_weights.fit_tokens` or `data.min_length`."
         )
     spared = max(len(documents) // _SPARED, 1)
-    mlps = {index: lm.model.layers[index].mlp for index in config.layers or ()}
+    modules: dict[int, Any] = {index: rule_modules(lm, index) for index in config.layers or ()}
     with own_pass(lm):
         for index, moment in _moments(lm, documents[spared:], window).items():
             own, projection = solve(moment)
-            kernel = mlps[index].ttt_conv.weight.zero_()
+            kernel = modules[index]["conv"].weight.zero_()
             kernel[:, 0, _OWN], kernel[:, 0, _NEXT] = own, 1
-            mlps[index].ttt_proj.weight.copy_(projection)
-        _size_writes(lm, mlps, documents[:spared], window)
+            modules[index]["proj"].weight.copy_(projection)
+        _size_writes(lm, modules, documents[:spared], window)
 
 
 def solve(moment: Tensor) -> tuple[Tensor, Tensor]:
     """The tap c [d] and the projection P [d, d] for which (c · own + next) P is nearest to the value g M.
 
-    `moment` [3d, 3d] is the second moment of (own target, next target, descent g). Errors count by M⁻¹,
+    `moment` [3d, 3d] is the second moment of (own target, next target, negative gradient g). Errors count by M⁻¹,
     as the loss would count them. P is solved for c = 0, then c for that P, then P again.
     """
     d = len(moment) // 3
     (own_own, own_next, own_g), (_, next_next, next_g), (_, _, g_g) = (r.split(d, 1) for r in moment.split(d))
-    metric = ridge.value_metric(g_g, _VALUE_DAMPING)
+    metric = value_metric(g_g)
 
     def regress(tap: Tensor) -> Tensor:
         cross = tap[:, None] * own_next
         spread = tap[:, None] * own_own * tap + cross + cross.mT + next_next
-        return ridge.damped_inverse(spread, _TARGET_DAMPING) @ (tap[:, None] * own_g + next_g)
+        return damped_inverse(spread, _TARGET_DAMPING) @ (tap[:, None] * own_g + next_g)
 
-    to_descent = regress(moment.new_zeros(d))
-    projection = to_descent @ metric
-    overlap = projection @ to_descent.mT  # P M⁻¹ Pᵀ
+    to_step = regress(moment.new_zeros(d))
+    projection = to_step @ metric
+    overlap = projection @ to_step.mT  # P M⁻¹ Pᵀ
     residual = (own_g * projection).sum(1) - (own_next * overlap).sum(1)
-    tap = ridge.damped_inverse(own_own * overlap, _TARGET_DAMPING) @ residual
+    tap = damped_inverse(own_own * overlap, _TARGET_DAMPING) @ residual
     return tap, regress(tap) @ metric
 
 
 def _chunks(lm: Any, ids: Tensor, window: int | None) -> Iterator[tuple[Tensor, Probe, dict[int, Tensor]]]:
-    """With the write off, each chunk's losses, what the layers saw, and each layer's descents [n, d]."""
+    """With the write off, each chunk's losses, what the layers saw, and each layer's negative gradients [n, d]."""
     config, past = config_of(lm), Past()
     layers = tuple(config.layers or ())
     for chunk, labels in zip(ids[:-1].split(config.chunk_size), ids[1:].split(config.chunk_size), strict=True):
         with torch.enable_grad(), probing(Probe(watch=layers, trace=True)) as probe:
             hidden, past = past.attend(lm, chunk)
-            losses, _, descents = scoring.losses_and_descents(lm, hidden, labels, [probe.outputs[i] for i in layers])
+            losses, _, found = scoring.losses_and_gradients(lm, hidden, labels, [probe.outputs[i] for i in layers])
         past = past.trimmed(lm, window)
-        yield losses, probe, {index: descent[0] for index, descent in zip(layers, descents, strict=True)}
+        if config.target == "input_embed":
+            probe.inputs = {index: embed(lm, chunk[None]).to(inputs) for index, inputs in probe.inputs.items()}
+        yield losses, probe, {index: -gradient[0] for index, gradient in zip(layers, found, strict=True)}
 
 
 def _moments(lm: Any, documents: list[Tensor], window: int | None) -> dict[int, Tensor]:
     sums: dict[int, Any] = dict.fromkeys(config_of(lm).layers or (), 0)
     count = 0
     for ids in documents:
-        for number, (_, probe, descents) in enumerate(_chunks(lm, ids, window)):
-            for index, descent in descents.items():
-                targets = probe.targets[index][0].float()
-                joined = torch.cat([targets[:-1], targets[1:], descent[:-1]], 1)[0 if number else SKIPPED :]
+        for number, (_, probe, steps) in enumerate(_chunks(lm, ids, window)):
+            for index, step in steps.items():
+                targets = probe.inputs[index][0].float()
+                joined = torch.cat([targets[:-1], targets[1:], step[:-1]], 1)[0 if number else SKIPPED :]
                 sums[index] = sums[index] + joined.mT @ joined
             count += len(joined)
     return {index: total / count for index, total in sums.items()}
@@ -100,19 +103,20 @@ def _moments(lm: Any, documents: list[Tensor], window: int | None) -> dict[int, 
 def _first_order_gains(lm: Any, documents: list[Tensor], window: int | None) -> tuple[Tensor, float]:
     """By how much each layer's read would lower each token's loss [n, layers], and the summed loss without them."""
     config, gains, loss = config_of(lm), [], 0.0
+    rule: Any = config.make_rule()
     for ids in documents:
         deltas: dict[int, Tensor] = {}
-        for losses, probe, descents in _chunks(lm, ids, window):
+        for losses, probe, steps in _chunks(lm, ids, window):
             loss += losses.double().sum().item()
             if deltas:
-                gains.append(torch.stack([(read(probe.keys[i][0], deltas[i]) * descents[i]).sum(1) for i in deltas], 1))
-            for index in descents:
-                values = make_values(lm.model.layers[index].mlp, probe.targets[index])[0]
-                deltas[index] = learned.write(deltas.get(index), probe.keys[index][0], values, config.rate)
+                gains.append(torch.stack([(read(probe.keys[i][0], deltas[i]) * steps[i]).sum(1) for i in deltas], 1))
+            for index in steps:
+                values = rule.values(rule_modules(lm, index), probe.inputs[index])[0]
+                deltas[index] = scan.write(deltas.get(index), probe.keys[index][0], values, config.rate)
     return torch.cat(gains).double(), loss
 
 
-def _size_writes(lm: Any, mlps: dict[int, Any], documents: list[Tensor], window: int | None) -> None:
+def _size_writes(lm: Any, modules: dict[int, Any], documents: list[Tensor], window: int | None) -> None:
     """One Newton step shares the work among the layers, and the true loss then decides the common size.
 
     The ridge rule whitens its keys and this rule cannot, so the values' own size would be far too large.
@@ -120,11 +124,11 @@ def _size_writes(lm: Any, mlps: dict[int, Any], documents: list[Tensor], window:
     gains, loss_off = _first_order_gains(lm, documents, window)
     typical = gains.square().mean(0).sqrt().clamp(min=1e-30)
     gains = gains / typical
-    shares = ridge.damped_inverse(gains.mT @ gains, _SCALE_DAMPING) @ gains.sum(0)
+    shares = damped_inverse(gains.mT @ gains, _SCALE_DAMPING) @ gains.sum(0)
     shares = shares.clamp(min=0.01 * shares.abs().max().item())  # no layer is left with weights too small to train
     slope = (gains @ shares).sum().item()
-    for mlp, scale in zip(mlps.values(), (shares / typical).tolist(), strict=True):
-        _rescale(mlp, scale)
+    for layer, scale in zip(modules.values(), (shares / typical).tolist(), strict=True):
+        _rescale(layer, scale)
 
     excess = sum(Stream(lm, window).read(ids).double().sum().item() for ids in documents) - loss_off
     # The least of the parabola that has this slope at 0 and this excess at 1.
@@ -132,13 +136,13 @@ def _size_writes(lm: Any, mlps: dict[int, Any], documents: list[Tensor], window:
     if slope <= 0:
         warnings.warn("The fit found no write that lowers the loss. Training starts near zero.", TTTWarning, 3)
         size = 0.01
-    for mlp in mlps.values():
-        _rescale(mlp, size)
+    for layer in modules.values():
+        _rescale(layer, size)
 
 
-def _rescale(mlp: Any, scale: float) -> None:
+def _rescale(layer: Any, scale: float) -> None:
     """Multiply a layer's writes. Its two tensors get entries of like size, so that one learning rate suits both."""
-    kernel, projection = mlp.ttt_conv.weight, mlp.ttt_proj.weight
+    kernel, projection = layer["conv"].weight, layer["proj"].weight
     sizes = [tensor.float().square().mean().sqrt().clamp(min=1e-30) for tensor in (kernel[:, 0, _NEXT], projection)]
     common = (scale * sizes[0] * sizes[1]).sqrt()
     kernel.mul_(common / sizes[0])

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ttt.modeling.context import advance_across
 from ttt.modeling.documents import DocumentAttention, take_attention_from_calls
-from ttt.modeling.hooks import Probe, probing
+from ttt.modeling.forms import Plain
 from ttt.modeling.layout import Layout
+from ttt.modeling.parts import attention_of, rotary_frequencies
 from ttt.modeling.patching import config_of, is_patched
+from ttt.modeling.probes import Probe, probing
 from ttt.modeling.rows import Rows, advance
 from ttt.training.loss import scoring_head
 from ttt.training.rows import Batch
@@ -46,8 +48,8 @@ class Objective:
     def __init__(self, lm: Any, window: int | None = None, group: Any = None) -> None:
         self.lm, self.window, self.group = lm, window, group
         self.config = config_of(lm) if is_patched(lm) else None
-        self.is_flash = "flash" in lm.config._attn_implementation
-        self.frequencies = lm.model.rotary_emb.inv_freq.clone()
+        self.is_flash = "flash" in attention_of(lm)
+        self.frequencies = rotary_frequencies(lm).clone()
         if not self.is_flash:
             take_attention_from_calls(lm)
 
@@ -90,19 +92,18 @@ class Objective:
         positions: Tensor,
         tally: Tally,
         counted: set[int],
-        layer: int,
+        form: Plain,
         keys: Tensor,
         targets: Tensor,
         layout: Layout,
-        make_values: Callable[[Tensor], Tensor],
     ) -> Tensor | None:
         """A write that is not finite is let through: the loss then stops every rank at once."""
-        assert self.config is not None
+        layer = form.layer
         if self.group is None:
-            reads, state = advance(Rows.empty(len(keys)), keys, targets, layout, make_values, self.config)
+            reads, state = advance(Rows.empty(len(keys)), keys, targets, layout, form)
             delta = state.delta
         else:
-            reads, delta = advance_across(self.group, positions, keys, targets, make_values, self.config)
+            reads, delta = advance_across(self.group, positions, keys, targets, form)
             delta = delta if dist.get_rank(self.group) == dist.get_world_size(self.group) - 1 else None
         if delta is not None and layer in tally.layers and layer not in counted:  # checkpointing runs a layer twice
             counted.add(layer)

@@ -1,0 +1,147 @@
+"""Where a model's parts are. Code outside `modeling` reaches them only through these functions."""
+
+import inspect
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params
+from torch import Tensor, nn
+
+from ttt.tokens import require_embedded
+
+RULE_PREFIX = "ttt_"  # of a rule's modules, which are children of the MLP
+
+
+def decoder_layers(lm: Any) -> nn.ModuleList:
+    return lm.model.layers
+
+
+def head_of(lm: Any) -> Any:
+    return lm.lm_head
+
+
+def rule_modules(lm: Any, layer: int) -> dict[str, nn.Module]:
+    """A layer's trainable fast-weight modules, under the names that their rule gave them."""
+    return modules_in(lm.model.layers[layer].mlp)
+
+
+def modules_in(mlp: nn.Module) -> dict[str, nn.Module]:
+    children = mlp.named_children()
+    return {name.removeprefix(RULE_PREFIX): child for name, child in children if name.startswith(RULE_PREFIX)}
+
+
+def is_fast_parameter(name: str) -> bool:
+    """Whether a name from `named_parameters` belongs to a rule's modules."""
+    return f".{RULE_PREFIX}" in name
+
+
+def projection_name(layer: int) -> str:
+    """The name of the module whose weight is W₀, as checkpoints and adapters spell it."""
+    return f"model.layers.{layer}.mlp.down_proj"
+
+
+def base_weight(lm: Any, layer: int) -> Tensor:
+    """A layer's W₀ [d, f], in at least fp32. It may be the model's own tensor."""
+    return weight_in(lm.model.layers[layer].mlp, lm.config.intermediate_size, dtype_of(lm))
+
+
+def weight_in(mlp: Any, width: int, dtype: torch.dtype) -> Tensor:
+    projection, wide = mlp.down_proj, torch.promote_types(dtype, torch.float32)
+    if type(projection) is nn.Linear:
+        with materialised(projection):
+            return projection.weight.to(wide)
+    # A quantised or adapted layer shows its matrix only through its output.
+    identity = torch.eye(width, dtype=dtype, device=device_of(projection))
+    return (projection(identity) - projection(torch.zeros_like(identity[:1]))).to(wide).mT
+
+
+@torch.no_grad()
+def base_norm(lm: Any, layer: int) -> float:
+    """The Frobenius norm of a layer's W₀, by which a Δ's is divided to give its relative size."""
+    return float(base_weight(lm, layer).norm())
+
+
+def output_embeddings(lm: Any, ids: Tensor) -> Tensor:
+    """[n, d] in fp32 on the CPU: the directions in the residual stream along which these tokens' logits rise."""
+    with materialised(lm.lm_head), materialised(lm.model.norm):
+        rows = lm.lm_head.weight[ids.to(lm.lm_head.weight.device)]
+        return rows.detach().float().cpu() * lm.model.norm.weight.detach().float().cpu()
+
+
+def rotary_frequencies(lm: Any) -> Tensor:
+    return lm.model.rotary_emb.inv_freq
+
+
+def embed(lm: Any, ids: Tensor) -> Tensor:
+    return lm.model.embed_tokens(ids.to(input_device(lm)))
+
+
+def hidden_states(lm: Any, ids: Tensor, cache: Any = None, **inputs: Any) -> Tensor:
+    """Run ids [B, T] through the decoder, after `cache` if there is one. The head turns the result into logits."""
+    if ids.is_cpu:  # elsewhere the check would wait for the device
+        require_embedded(ids, lm.config.vocab_size)
+    inputs |= {"use_cache": cache is not None, cache_keyword(lm.model): cache}
+    return lm.model(input_ids=ids.to(input_device(lm)), **inputs)[0]
+
+
+def cache_keyword(module: Any) -> str:
+    """The name under which this version of transformers takes the cache, for a model or its decoder."""
+    return "cache" if "cache" in argument_names(type(module)) else "past_key_values"
+
+
+@cache
+def argument_names(kind: Any) -> list[str]:
+    return list(inspect.signature(kind.forward).parameters)[1:]
+
+
+def dtype_of(lm: Any) -> torch.dtype:
+    return lm.model.norm.weight.dtype  # a norm is never quantised
+
+
+def attention_of(lm: Any) -> str:
+    """The attention implementation, such as "sdpa"."""
+    return lm.config._attn_implementation
+
+
+def input_device(lm: Any) -> torch.device:
+    return device_of(lm.model.embed_tokens)
+
+
+def layer_device(lm: Any, layer: int) -> torch.device:
+    return device_of(lm.model.layers[layer].mlp)
+
+
+def output_device(lm: Any) -> torch.device:
+    return device_of(lm.model.norm)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where a module computes, which for an offloaded one is not where its weights lie."""
+    for part in module.modules():
+        if (device := getattr(getattr(part, "_hf_hook", None), "execution_device", None)) is not None:
+            return torch.device(device)
+    return next(module.parameters()).device
+
+
+def materialised(module: nn.Module) -> AbstractContextManager[object]:
+    """Make a module's own weights readable, also if they are offloaded."""
+    return align_module_device(module) if has_offloaded_params(module) else nullcontext()
+
+
+def positions_of(model_config: Any) -> int:
+    """The longest text that full attention can read. YaRN extends it, also where the config does not say so."""
+    rope, stated = model_config.rope_parameters, model_config.max_position_embeddings
+    if rope["rope_type"] != "yarn" or not rope.get("factor"):
+        return stated
+    return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
+
+
+def builds_a_square(model_config: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether one pass over n tokens would build a mask or scores of n × n."""
+    slides = "sliding_attention" in (getattr(model_config, "layer_types", None) or ())
+    kind = model_config._attn_implementation
+    # On a GPU, only SDPA's 16-bit kernels for Ampere and later take grouped keys.
+    unfused = device.type == "cuda" and (dtype == torch.float32 or torch.cuda.get_device_capability(device)[0] < 8)
+    return kind == "eager" or ((slides or unfused) and "flash" not in kind)

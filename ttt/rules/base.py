@@ -1,0 +1,151 @@
+"""What an update rule is, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ttt.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from ttt.rules.prior import LayerPrior
+
+State = dict[str, "Tensor"]  # one layer's, for one row; "delta" is Δ [d, f]
+
+NEEDS = ("gradients", "prior")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Chunk:
+    """What one layer saw of one row's n tokens. The tensors are fp32 whatever the model's dtype."""
+
+    keys: Tensor  # [n, f], the inputs of `down_proj`
+    inputs: Tensor  # [n, d], the MLP's
+    outputs: Tensor  # [n, d], the MLP's, under the Δ from before this chunk
+    embeddings: Tensor  # [n, d]
+    lr: float
+    layer: int
+    position: int  # of the first token in its text
+    depths: Mapping[int, float]  # each layer that the rule writes, with its index over the number of layers
+    read_weight: Callable[[], Tensor]
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)  # those that the rule declared
+    asked: Mapping[str, Any] = field(default_factory=dict)  # what the rule's `needs` brought
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """W₀ [d, f], the base weights of `down_proj`."""
+        return self.read_weight()
+
+    @property
+    def gradients(self) -> Tensor:
+        """[n, d]: the gradient of the chunk's summed next-token loss at the MLP's output."""
+        return self._asked("gradients", "gradients")
+
+    @property
+    def entropy(self) -> Tensor:
+        """[n]: the entropy of each token's prediction, in nats. It comes with the gradients."""
+        return self._asked("entropy", "gradients")
+
+    @property
+    def prior(self) -> LayerPrior:
+        """What is typical of this layer's keys and gradients."""
+        return self._asked("prior", "prior")
+
+    def _asked(self, name: str, need: str) -> Any:
+        if name not in self.asked:
+            raise ConfigError(f'The rule uses `chunk.{name}` without asking for it. Add "{need}" to its `needs`.')
+        return self.asked[name]
+
+
+class Rule:
+    """An update rule. Subclass it as a frozen dataclass, whose fields are its options, and define `write`."""
+
+    name: ClassVar[str] = ""  # set by `register_rule`
+    needs: ClassVar[tuple[str, ...]] = ()  # what to compute beyond a forward pass: any of `NEEDS`
+    default_chunk: ClassVar[int] = 256
+    default_lr: ClassVar[float] = 1.0
+    whole_chunks: ClassVar[bool] = False  # True: a session's `read` leaves the last partial chunk unwritten
+    skipped: ClassVar[int] = 0  # tokens at a text's start from which `write` learns nothing
+    config_fields: ClassVar[tuple[str, ...]] = ()  # the options that are kept as fields of `TTTConfig`
+
+    @property
+    def version(self) -> int:
+        """Stored with each write. Set a higher `version` when the same text would give another Δ."""
+        return 1
+
+    @property
+    def exact_gradients(self) -> bool:
+        """False accepts a cheaper gradient, in which the unlikely part of the vocabulary is one mean embedding."""
+        return True
+
+    def start(self, chunk: Chunk) -> State:
+        """The state that the first chunk is written to."""
+        return {"delta": chunk.keys.new_zeros(chunk.outputs.shape[1], chunk.keys.shape[1])}
+
+    def write(self, state: State, chunk: Chunk) -> State:
+        """The state after `chunk`. It changes nothing that it is given, and always gives the same result."""
+        raise NotImplementedError
+
+    def sources(self, depths: Mapping[int, float]) -> dict[int, int]:
+        """Which of the adapted layers to write, each with the layer whose gradients it gets."""
+        return {layer: layer for layer in depths}
+
+    def state_size(self, hidden: int, intermediate: int) -> int:
+        """How many numbers one layer's state holds, so that a stream that would not fit is refused at once."""
+        return hidden * intermediate
+
+    def at_version(self, version: int) -> Rule:
+        """This rule as it was when it made a stored write."""
+        if version != self.version:
+            raise ConfigError(
+                f"This was written by version {version} of the rule {self.name!r}, and version {self.version} is "
+                f"loaded, which would give another Δ. Load version {version} of its plugin."
+            )
+        return self
+
+    def modules(self, model_config: Any) -> dict[str, nn.Module]:
+        """New trainable modules for one layer. A rule that has any is part of the model, and writes in every call."""
+        return {}
+
+    @property
+    def trained(self) -> bool:
+        """Whether the rule has modules."""
+        return type(self).modules is not Rule.modules
+
+    def why_idle(self, modules: Mapping[str, nn.Module]) -> str | None:
+        """If these modules are untrained in a way that makes every write zero, a clause that says so."""
+        return None
+
+
+class AdditiveRule(Rule):
+    """A trained rule whose write is Δ += lr Vᵀ Z, with values that do not depend on Δ.
+
+    That allows a faster form, whose twin is `write`: one scan over all chunks, with a backward pass that
+    keeps no Δ. ZeRO-3 and context parallelism need it.
+    """
+
+    whole_chunks = True
+
+    @property
+    def source(self) -> str:
+        """The chunk's tensor from which the values come: "inputs" or "embeddings"."""
+        return "inputs"
+
+    @property
+    def limit(self) -> float | None:
+        """The largest Frobenius norm of one write."""
+        return None
+
+    def values(self, modules: Mapping[str, nn.Module], chunks: Tensor) -> Tensor:
+        """The values [c, C, d] for whole chunks [c, C, d] of `source`."""
+        raise NotImplementedError
+
+    def write(self, state: State, chunk: Chunk) -> State:
+        from ttt.rules.scan import write
+
+        values = self.values(chunk.modules, getattr(chunk, self.source)[None])[0]
+        return {"delta": write(state["delta"], chunk.keys, values, chunk.lr, self.limit)}

@@ -1,0 +1,106 @@
+"""Rules by name: the built-in ones, those of installed packages, and a user's plugins."""
+
+import hashlib
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module, metadata, util
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import TypeVar
+
+from ttt.errors import ConfigError, TTTWarning
+from ttt.rules.base import NEEDS, Rule
+
+PAPER_RULE = "learned"  # the default, and the rule of a checkpoint in the authors' format
+STOCK_RULE = "ridge"  # what a command gives a model that has no trained fast weights
+_BUILT_IN = (PAPER_RULE, STOCK_RULE)  # each is in the module of its name, which is imported on first use
+
+Kind = TypeVar("Kind", bound=type[Rule])
+_rules: dict[str, type[Rule]] = {}
+_entry_points: set[str] = set()  # those already loaded
+
+
+def register_rule(name: str) -> Callable[[Kind], Kind]:
+    """A class decorator that names a rule. Registering a name again, as a notebook's cell does, replaces it."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", name) or name.endswith("-off"):
+        raise ConfigError(
+            f'A rule\'s name is lower-case letters, digits, "_" and "-", and does not end in "-off"; got {name!r}. '
+            'Write `@ttt.register_rule("name")`.'
+        )
+
+    def register(kind: Kind) -> Kind:
+        require_rule(kind)
+        if name in _BUILT_IN and kind.__module__ != f"ttt.rules.{name}":
+            raise ConfigError(f"{name!r} is a built-in rule. Register yours under another name.")
+        if name in _rules and _rules[name].__qualname__ != kind.__qualname__:
+            warnings.warn(f"{kind.__name__} replaces {_rules[name].__name__} as the rule {name!r}.", TTTWarning, 2)
+        if "__dataclass_fields__" not in vars(kind):
+            dataclass(frozen=True)(kind)
+        kind.name, _rules[name] = name, kind
+        return kind
+
+    return register
+
+
+def require_rule(kind: object) -> None:
+    if not (isinstance(kind, type) and issubclass(kind, Rule)) or kind.write is Rule.write:
+        raise ConfigError(f"{kind!r} is not a rule. Subclass `ttt.Rule`, and define `write(self, state, chunk)`.")
+    if isinstance(kind.needs, str) or not set(kind.needs) <= set(NEEDS):
+        raise ConfigError(f"`needs` of {kind.__name__} must be a tuple of any of {NEEDS}; got {kind.needs!r}.")
+    if kind.needs and kind.modules is not Rule.modules:
+        raise ConfigError(
+            f"{kind.__name__} has modules, so it writes inside each forward pass, where there are no gradients and "
+            "no prior. Remove its `needs` or its `modules`."
+        )
+
+
+def rule_class(name: object) -> type[Rule]:
+    """A name is only looked up. It never says what to import, as it may come from a store or a checkpoint."""
+    if name in _BUILT_IN:
+        import_module(f"ttt.rules.{name}")
+    elif not isinstance(name, str) or (name not in _rules and name not in rule_names()):
+        raise ConfigError(
+            f"`rule` must be one of {', '.join(rule_names())}; got {name!r}. If that rule is in a file or a "
+            "module, import it first, or pass --plugin."
+        )
+    return _rules[str(name)]
+
+
+def rule_names() -> list[str]:
+    """Every rule, with those that installed packages offer in the entry point group `ttt.rules`."""
+    for point in metadata.entry_points(group="ttt.rules"):
+        if point.value not in _entry_points:
+            _entry_points.add(point.value)
+            try:
+                if isinstance(found := point.load(), type) and found not in _rules.values():
+                    register_rule(point.name)(found)
+            except Exception as error:  # one broken package must not hide the other rules
+                warnings.warn(f"The installed rule {point.name!r} cannot be loaded: {error!r}", TTTWarning, 2)
+    return list(dict.fromkeys([*_BUILT_IN, *_rules]))
+
+
+def load_plugin(plugin: str) -> None:
+    """Run a Python file, or import a module, for the rules that it registers."""
+    path = Path(plugin).expanduser()
+    is_file = path.suffix == ".py" or not all(part.isidentifier() for part in plugin.split("."))
+    if is_file and not path.is_file():
+        raise ConfigError(f"There is no plugin file {plugin!r}. Name a Python file, or a module that is installed.")
+    try:
+        _run_file(path.resolve()) if is_file else import_module(plugin)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        where = f" at line {lines[0]}" if lines else ""
+        raise ConfigError(f"The plugin {plugin!r} failed{where}. {type(error).__name__}: {error}") from error
+
+
+def _run_file(path: Path) -> None:
+    name = f"ttt_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    loader = SourceFileLoader(name, str(path))
+    spec = util.spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = util.module_from_spec(spec)  # a dataclass looks its module up
+    loader.exec_module(module)
