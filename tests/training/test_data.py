@@ -70,6 +70,22 @@ def test_a_changed_file_misses_the_cache(tmp_path):
     assert read(write_jsonl(tmp_path / "a.jsonl", ["newer"])) == ["newer"]
 
 
+def test_parquet_files_are_copied_by_datasets_and_checked_by_us(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS[:1]}), tmp_path / "a[1].parquet")
+    for last in ("old", "newer"):
+        pyarrow.parquet.write_table(pyarrow.table({"id": [1, 2], "text": [None, last]}), tmp_path / "b.parquet")
+        assert read(tmp_path) == [TEXTS[0], last]
+    pyarrow.parquet.write_table(pyarrow.table({"body": TEXTS}), tmp_path / "c.parquet")
+    with pytest.raises(ttt.InputError, match=r"c\.parquet', row 1: there is no column `text`; it has `body`"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_source_names_its_encoding(tmp_path, streaming):
+    (tmp_path / "a.txt").write_bytes("Łąka za młynem.".encode("latin2"))
+    assert read(tmp_path / "a.txt", encoding="latin2", streaming=streaming) == ["Łąka za młynem."]
+
+
 def test_a_data_set_that_datasets_loads_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     (tmp_path / "set").mkdir()

@@ -1,5 +1,6 @@
 """One source's documents, in an order that can be taken up again at any place."""
 
+import glob
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,8 +70,14 @@ class Documents:
         if source.hub:
             options = {"split": source.split, "revision": source.revision, "streaming": source.streaming}
             return load_dataset(source.hub, source.subset, **options)
-        arguments = {"files": self._files, "source": replace(source, weight=1.0)}  # they name the cache
         features = Features({source.column: Value("string")})
+        if all(name.lower().endswith(".parquet") for name, _, _ in self._files):
+            for file in self._files:  # `datasets` would fill a missing column with nulls, or cast numbers to text
+                next(_generate([file], source), None)
+            names = [glob.escape(name) for name, _, _ in self._files]
+            return Dataset.from_parquet(names, columns=[source.column], features=features)
+        # `datasets`' loaders of text and JSON guess no encoding, name no line in an error, and take text for dates.
+        arguments = {"files": self._files, "source": replace(source, weight=1.0)}  # they name the cache
         return Dataset.from_generator(_generate, features=features, gen_kwargs=arguments)
 
     @contextmanager
@@ -83,10 +90,8 @@ class Documents:
         except Exception as error:
             if isinstance(error.__cause__, TTTError):
                 raise error.__cause__ from None
-            if self.source.path and not isinstance(error, OSError):
-                raise
-            detail = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-            remedy = "the disk" if self.source.path else "its name, `subset` and `split`, and the network"
+            detail = (str(error.__cause__ or error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            remedy = "the files and the disk" if self.source.path else "its name, `subset` and `split`, and the network"
             raise LoadError(f"Cannot read the data set {self.source.name!r}: {detail}. Check {remedy}.") from error
 
 
