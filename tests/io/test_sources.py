@@ -64,10 +64,12 @@ def test_markdown_loses_only_its_markup(contents):
         ("- [x] Van hired\n\n- [ ] Keys cut\n  - [X] Priced", ["- Van hired\n- (not done yet) Keys cut\n  - Priced"]),
         ("To pack:\n\n3. tent\n4. stove\n\nThat is all.", ["To pack:\n3. tent\n4. stove", "That is all."]),
         ("Put it in a <title> or a <textarea>.\n\nThen stop.", ["Put it in a <title> or a <textarea>.", "Then stop."]),
+        ("<s>a</s>b\uffff&nbsp;c", ["b\uffff c"]),
+        ("<table><tr><td>" * 60 + "</td></tr></table>\n\nEnd.", ["End."]),
         ("One.\n\n</body></html>\n\nTwo.", ["One.", "Two."]),
         ("```\nif a < b:\n\n    go()\n```", ["if a < b:\n\n    go()"]),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_markdown(contents, text, passages):
     assert contents("a.md", text).passages == passages
@@ -142,3 +144,8 @@ def test_a_table_with_a_title_or_of_chat_turns(contents):
 def test_what_cannot_be_read_right_is_refused_by_name(read, name, text, message):
     with pytest.raises(InputError, match=f"{name}'.* {message}"):
         read(name, text)
+
+
+def test_long_headings_cannot_swell_a_table(read):
+    with pytest.raises(InputError, match="with its headings in each row"):
+        read("a.csv", "h" * 50_000 + ",b\n" + "1,2\n" * 2000)

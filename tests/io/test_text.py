@@ -113,3 +113,7 @@ def test_an_endless_line_is_refused_before_it_is_held(saved, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINE", 100)
     with pytest.raises(ttt.InputError, match="line 2: over the limit of 100 characters"):
         list(read_lines(saved(gzip.compress(b"short\n" + b"x" * 10_000), "a.gz")))
+
+
+def test_line_ends_that_were_converted_twice():
+    assert text.normalised("a\r\r\nb\r\rc" + "\r" * 10**6) == "a\nb\n\nc" + "\n" * 10**6

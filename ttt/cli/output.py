@@ -25,8 +25,9 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: object) -> str:
-    """The text with terminal escapes, other control characters and direction overrides spelt out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    """The text with control characters, direction overrides and what the terminal cannot encode spelt out."""
+    spelt = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return spelt.encode(out.encoding, "backslashreplace").decode(out.encoding)
 
 
 def say(text: object, end: str = "\n") -> None:

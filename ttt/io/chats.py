@@ -55,7 +55,8 @@ def _listed_turns(items: Iterable[tuple[str, Any]]) -> Iterator[_Turn]:
         try:
             yield from list(_turns(item, place, listed=True)) or [_Turn(left_out="items with no turn")]
         except RecursionError:
-            raise InputError(f"{place}: this is nested too deeply to be a chat log. {SHAPE}") from None
+            line = place.partition(", item")[0]
+            raise InputError(f"{line}: this is nested too deeply to be a chat log. {SHAPE}") from None
 
 
 def _turns(value: Any, place: str, *, listed: bool) -> Iterator[_Turn]:

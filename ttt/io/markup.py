@@ -7,13 +7,14 @@ from itertools import zip_longest
 from typing import Any
 
 import lxml.html
-from lxml.etree import ErrorLevels, ParserError
+from lxml.etree import ErrorLevels, ParserError, strip_elements
 from lxml.html.defs import block_tags
 from markdown_it import MarkdownIt
 
 from ttt.errors import InputError
+from ttt.io.text import MAX_FILE_BYTES
 
-MAX_DEPTH = 100
+MAX_DEPTH = 40  # of Markdown's quotes and lists; a list takes two levels
 
 # Keys in lower case tell front matter from prose under an opening rule, such as "Reminder: the boiler...".
 _FRONT_LINE = r"(?:[a-z_][\w-]*[ \t]*[:=]|[ \t#\[\]]|- ).*\n|\n"
@@ -63,7 +64,8 @@ def from_html(text: str, name: str, left_out: Counter[str]) -> list[str]:
     struck = root.xpath(_STRUCK)
     left_out["pieces of struck-out text"] += len(struck)
     for element in (*root.xpath(_UNSEEN), *struck):
-        element.drop_tree()
+        element.tag = "unseen"
+    strip_elements(root, "unseen", with_tail=False)
     passages: list[list[str]] = []
     for block in filter(None, map(str.strip, _text(root).split(_BREAK))):
         if passages and passages[-1][-1].endswith((_LEADS_ON, ":")):
@@ -73,10 +75,12 @@ def from_html(text: str, name: str, left_out: Counter[str]) -> list[str]:
     return ["\n".join(blocks).replace(_LEADS_ON, "") for blocks in passages]
 
 
-def row_text(headings: Sequence[str], cells: Sequence[str]) -> str:
+def table_lines(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """A row may be recalled alone, so each cell takes its column's heading along."""
-    pairs = zip_longest(headings, cells, fillvalue="")
-    return "; ".join(f"{heading}: {cell}" if heading else cell for heading, cell in pairs if cell)
+    if len(rows) * len("; ".join(headings)) > MAX_FILE_BYTES:
+        raise InputError(f"A table, with its headings in each row, is over {MAX_FILE_BYTES:,} characters. Split it.")
+    pairs = (zip_longest(headings, cells, fillvalue="") for cells in rows)
+    return ["; ".join(f"{heading}: {cell}" if heading else cell for heading, cell in row if cell) for row in pairs]
 
 
 def _text(element: Any) -> str:
@@ -90,7 +94,7 @@ def _text(element: Any) -> str:
         return "" if "checked" in element.attrib else _NOT_DONE
     if tag == "pre":
         inner = str(element.text_content())
-    elif tag == "table":
+    elif tag == "table" and element.xpath("tr | */tr"):
         inner = _table(element)
     elif tag in ("ul", "ol"):
         inner = _list(element)
@@ -109,7 +113,7 @@ def _inner(element: Any) -> str:
 
 
 def _spaced(text: str | None) -> str:
-    return re.sub(r"[ \t\n\f]+", " ", text or "")
+    return re.sub(r"[ \t\n\f\xa0]+", " ", text or "")
 
 
 def _lines(text: str) -> str:
@@ -133,7 +137,7 @@ def _table(element: Any) -> str:
     has_headings = is_regular and len(rows) > 1 and all(cell.tag == "th" for cell in rows[0])
     headings = texts.pop(0) if has_headings else []
     captions = [_lines(_inner(caption)) for caption in element.findall("caption")]
-    return "\n".join(filter(None, [*captions, *(row_text(headings, cells) for cells in texts)])) or _inner(element)
+    return "\n".join(filter(None, [*captions, *table_lines(headings, texts)]))
 
 
 def _too_deep(name: str) -> InputError:

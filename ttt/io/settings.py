@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass, make_dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError
@@ -118,9 +118,6 @@ def _parsed(text: str, source: str, *key: str) -> Any:
 class _Loader(yaml.SafeLoader):
     """Leaves all but null as text, and refuses a repeated key, and what is past a limit, before anything is built."""
 
-    yaml_implicit_resolvers: ClassVar = {}
-    yaml_constructors: ClassVar = {None: yaml.SafeLoader.construct_undefined}
-
     def __init__(self, text: str, source: str, *key: str) -> None:
         super().__init__(text)
         self.source, self.path = source, list(key)
@@ -159,6 +156,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _TAG = "tag:yaml.org,2002:"
+_Loader.yaml_implicit_resolvers, _Loader.yaml_constructors = {}, {None: yaml.SafeLoader.construct_undefined}
 _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("(~|null|Null|NULL|)$"), None)
 _Loader.add_implicit_resolver(f"{_TAG}merge", re.compile("<<$"), None)
 for _name in ("null", "seq", "map"):

@@ -116,7 +116,7 @@ def _table(text: str, name: str, left_out: Counter[str]) -> list[str]:
     top = next((index for index, count in enumerate(filled) if 2 * count > most), 0)
     titles, body = [" ".join(filter(None, cells)) for _, cells in rows[:top]], rows[top + 1 :]
     if not body:
-        return [markup.row_text([], cells) for _, cells in rows]
+        return markup.table_lines([], [cells for _, cells in rows])
     headings = rows[top][1]
     for line, cells in body:
         if any(cells[len(headings) :]):
@@ -127,4 +127,4 @@ def _table(text: str, name: str, left_out: Counter[str]) -> list[str]:
         turns = ((f"{name}, line {line}", dict(zip(headings, cells, strict=False))) for line, cells in body)
         return chats.passages(turns, left_out)
     logger.info(f"Line {rows[top][0]} of {name} was read as its headings: {', '.join(headings)[:200]}.")
-    return titles + [markup.row_text(headings, cells) for _, cells in body]
+    return titles + markup.table_lines(headings, [cells for _, cells in body])

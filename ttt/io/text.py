@@ -82,7 +82,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def normalised(text: str) -> str:
     """The text with "\\n" line ends, and accents composed (NFC), so that "ë" is one spelling however typed."""
-    return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text))
+    return unicodedata.normalize("NFC", re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n"))
 
 
 def _detected(data: bytes) -> str:
