@@ -2,9 +2,10 @@
 
 import hashlib
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
-from ttt.config import TTTConfig
+from ttt.config import TTTConfig, is_count
 from ttt.errors import ConfigError
 from ttt.sessions.policy import Policy
 from ttt.storage import Archive, Folder, StoreError, shared
@@ -16,12 +17,22 @@ shared_keys = shared.keys_of
 def checked_binding(archive: Archive) -> dict[str, Any]:
     binding = archive.history.binding
     with suppress(ConfigError, KeyError, TypeError):
-        TTTConfig(**binding["settings"])
         Policy(**archive.history.policy or {})
         is_whole = all(isinstance(binding[key], kind) for key, kind in _BINDING.items())
-        if is_whole and set(archive.digests) <= set(shared.used_by(archive.history)):
+        if (
+            is_whole
+            and _has_shape(binding["settings"])
+            and set(archive.digests) <= set(shared.used_by(archive.history))
+        ):
             return binding
     raise archive.refusal("is damaged: its model's settings or its policy make no sense")
+
+
+def _has_shape(settings: dict[str, Any]) -> bool:
+    """The values are checked when the session meets its model: its rule may be a plugin that is not loaded now."""
+    known = settings.keys() <= {field.name for field in fields(TTTConfig)}
+    named = isinstance(settings["rule"], str) and isinstance(settings.get("options", {}), dict)
+    return known and named and all(is_count(layer, 0) for layer in settings["layers"])
 
 
 def require_known_model(folder: Folder, archive: Archive) -> None:

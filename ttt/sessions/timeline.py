@@ -14,7 +14,7 @@ from ttt.sessions.residency import release_everywhere
 from ttt.storage import NOW, Compacted, Journal, Point, Refusal, Snapshot, Tombstone, Write
 
 MAX_WRITE_CHARACTERS = 4_000_000
-DELTAS = ("delta.*",)  # all that an answer needs of a read's state
+DELTAS = ("delta.[0-9]*",)  # all that an answer needs of a read's state
 
 Erasable = str | Write | Refusal | Found | Iterable[str | Write | Refusal]
 
