@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ttt.errors import ConfigError, UnsupportedError
 from ttt.extras import require_extra
+from ttt.modeling.parts import projection_name
 from ttt.rules.delta import Factors
 from ttt.storage import files
 
@@ -30,10 +31,6 @@ def require_no_adapter(lm: Any) -> None:
         raise UnsupportedError(
             "This model has a PEFT adapter, which the export would lack. Export the whole session instead."
         )
-
-
-def module_name(layer: int) -> str:
-    return f"model.layers.{layer}.mlp.down_proj"
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Adapter:
         ]
 
     def _write_peft(self, folder: Path) -> None:
-        tensors = {f"base_model.model.{module_name(i)}.lora_{side}.weight": t for i, side, t in self._tensors()}
+        tensors = {f"base_model.model.{projection_name(i)}.lora_{side}.weight": t for i, side, t in self._tensors()}
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -77,7 +74,7 @@ class Adapter:
             "revision": self.revision,
             "r": self.rank,
             "lora_alpha": self.rank,
-            "target_modules": [module_name(layer) for layer in sorted(self.deltas)],
+            "target_modules": [projection_name(layer) for layer in sorted(self.deltas)],
             "inference_mode": True,
         }
         files.make_folder(folder)

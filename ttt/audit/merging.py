@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ttt.audit.adapters import Adapter, module_name, require_format, require_no_adapter
+from ttt.audit.adapters import Adapter, require_format, require_no_adapter
 from ttt.audit.cost import Cost, measure
 from ttt.config import is_count
 from ttt.drift import Drift
 from ttt.errors import ConfigError, InputError, UnsupportedError
-from ttt.modeling.hooks import Probe, probing
-from ttt.modeling.patching import device_of
-from ttt.modeling.prior import Prior
+from ttt.modeling.parts import input_device, is_fast_parameter, projection_name
+from ttt.modeling.probes import Probe, probing
 from ttt.records.records import Recorder
 from ttt.rules.delta import Factors
+from ttt.rules.prior import Prior
 from ttt.sessions.session import Session, views_of
 from ttt.sessions.views import View, Views, plus
 from ttt.storage import NOW, Point, files
@@ -83,9 +83,10 @@ def export_merged(
         raise UnsupportedError("Δ cannot be added to quantised or offloaded weights. Export an adapter instead.")
     with views.running():
         view, merged = _merged(views, path, at, samples, prior_tokens)
-        tensors, exported = {name: tensor for name, tensor in lm.state_dict().items() if ".ttt_" not in name}, {}
+        tensors = {name: tensor for name, tensor in lm.state_dict().items() if not is_fast_parameter(name)}
+        exported = {}
         for layer, delta in merged.items():
-            base = tensors[name := f"{module_name(layer)}.weight"]
+            base = tensors[name := f"{projection_name(layer)}.weight"]
             tensors[name] = (base.float() + delta).to(base.dtype)
             exported[layer] = tensors[name].float() - base.float()
         result = _measured(views, view, path, None, merged, exported, samples)
@@ -116,7 +117,7 @@ def _restrained(views: Views, view: View, prior_tokens: int) -> dict[int, Tensor
     if prior_tokens == 1 or view.index is None:
         return views.merged(view)
     own = views.recorder()
-    prior = Prior({own.layer: prior_tokens * own.prior.keys[own.layer]}, own.prior.descents, own.prior.frequencies)
+    prior = Prior({own.layer: prior_tokens * own.prior.keys[own.layer]}, own.prior.gradients, own.prior.frequencies)
     delta = Recorder(own.lm, own.tokenizer, prior, own.lexicon).merged(list(view.index.writes.values()))
     return plus(view.deltas, own.layer, delta)
 
@@ -144,7 +145,7 @@ def _measured(
 
     def logits(ids: list[int], deltas: Mapping[int, Tensor]) -> Tensor:
         with probing(Probe(deltas)):
-            return lm(torch.tensor([ids], device=device_of(lm.get_input_embeddings())), use_cache=False).logits.float()
+            return lm(torch.tensor([ids], device=input_device(lm)), use_cache=False).logits.float()
 
     error = {i: float((exported[i] - delta).norm() / delta.norm().clamp(min=1e-30)) for i, delta in merged.items()}
     prompts = Drift(lm, views.tokenizer).prompts.values() if any(error.values()) else ()

@@ -5,22 +5,22 @@ second moment is held as a diagonal and its leading directions: whole, it would 
 No user's text goes in, so deleting a user's text leaves no trace here.
 """
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from ttt.documents.probes import Template
 from ttt.documents.solving import leading
+from ttt.generate import generate
 from ttt.modeling.fingerprint import fingerprint
-from ttt.modeling.hooks import Probe, probing
-from ttt.modeling.layerwise import LayerwisePass, plain_mode
-from ttt.modeling.prior import _save, cache_folder
+from ttt.modeling.layerwise import LayerwisePass
+from ttt.modeling.patching import own_pass
+from ttt.modeling.prior import cached
+from ttt.replies import Request, Sampling
 from ttt.rules.delta import require_finite
 from ttt.tokens import decode
 
@@ -28,8 +28,6 @@ VERSION = 1  # of the way it is measured
 _TEXTS, _LENGTH = 32, 64  # of plain texts, and again of chats
 _MAX_RANK = 512
 _DAMPING = 0.05
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,9 @@ class DocumentPrior:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "DocumentPrior":
-        return cls(**safetensors.torch.load(data))
+        tensors = safetensors.torch.load(data)
+        # Copies are aligned as computed tensors are, and products round by that.
+        return cls(*(tensors[name].clone() for name in ("scale", "basis", "shrink")))
 
 
 def prior_name(lm: Any) -> str:
@@ -66,17 +66,11 @@ def prior_name(lm: Any) -> str:
 
 def prior_of(lm: Any, tokenizer: Any) -> DocumentPrior:
     """The model's prior from the cache folder, or else measured and saved there."""
-    path = cache_folder() / f"{prior_name(lm)}.safetensors"
-    try:
-        return DocumentPrior.from_bytes(path.read_bytes())
-    except (OSError, SafetensorError, TypeError):
-        logger.info("Measuring every layer's keys on text that the model samples. This is done once.")
-        _save(prior := measure(lm, tokenizer), path)
-        return prior
+    return cached(prior_name(lm), DocumentPrior.from_bytes, lambda: measure(lm, tokenizer))
 
 
 def measure(lm: Any, tokenizer: Any) -> DocumentPrior:
-    with plain_mode(lm):
+    with own_pass(lm):
         passes = [LayerwisePass(lm, opening, rows) for opening, rows in _own_texts(lm, tokenizer)]
         layers = []
         for layer in range(lm.config.num_hidden_layers):
@@ -102,21 +96,18 @@ def _whitening(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _own_texts(lm: Any, tokenizer: Any) -> Iterator[tuple[list[int], list[list[int]]]]:
     """Openings, each with the rows that follow it: plain texts, and chats after various system turns."""
     generator = torch.Generator().manual_seed(0)
-    plain = _continued(lm, torch.randint(len(tokenizer), (_TEXTS, 1), generator=generator).tolist())
+    firsts = torch.randint(min(len(tokenizer), lm.config.vocab_size), (_TEXTS, 1), generator=generator, device="cpu")
+    plain = _continued(lm, firsts.tolist(), generator)
     yield [], plain
     usual = Template(tokenizer)
-    questions = [usual.text(f"{decode(tokenizer, row[8:20]).strip()}?") + usual.after for row in plain]
-    chats = [row[len(usual.before) :] for row in _continued(lm, [usual.before + row for row in questions])]
+    questions = [usual.asking(f"{decode(tokenizer, row[8:20]).strip()}?") for row in plain]
+    chats = [row[len(usual.before) :] for row in _continued(lm, [usual.before + row for row in questions], generator)]
     for start in range(0, _TEXTS, 4):
         system = decode(tokenizer, plain[start][-16:]) if start % 8 else None
         yield Template(tokenizer, system).before, chats[start : start + 4]
 
 
-def _continued(lm: Any, prompts: list[list[int]]) -> list[list[int]]:
-    width = max(map(len, prompts))
-    ids = torch.tensor([[-1] * (width - len(row)) + row for row in prompts], device=lm.device)
-    with torch.random.fork_rng(), probing(Probe()):
-        torch.manual_seed(0)
-        options = {"max_new_tokens": _LENGTH, "min_new_tokens": _LENGTH, "top_k": 0, "pad_token_id": 0}
-        new = lm.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), do_sample=True, **options)
-    return [prompt + row for prompt, row in zip(prompts, new[:, width:].tolist(), strict=True)]
+def _continued(lm: Any, prompts: list[list[int]], generator: torch.Generator) -> list[list[int]]:
+    requests = [Request(prompt, _LENGTH, sampling=Sampling(generator=generator)) for prompt in prompts]
+    replies = generate(lm, None, requests, {"eos_token_id": []}, plain=True)
+    return [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]

@@ -1,6 +1,8 @@
 """The questions and replies on which a model that has read a section is compared with one that has not."""
 
 import itertools
+import random
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +11,14 @@ from ttt.records.spans import split_spans
 from ttt.tokens import plain_ids
 
 _SHORT = 30  # characters: a shorter sentence joins the next
+_STRIDE = 8  # words
+_OPENERS = ("What", "Who", "When", "Where", "How many", "Which", "What is", "Why", "How")
+_UNSPACED = "\u0e00-\u0eff\u3000-\u9fff"  # in Thai, Chinese and Japanese, two characters count as a word
+_WORD = re.compile(rf"\s*(?:[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]{{1,24}})")
 
 
 class Template:
-    """The tokens that a model's own prompt format puts around a question and after the reply."""
+    """The tokens that a model's own prompt format puts before and after a question."""
 
     def __init__(self, tokenizer: Any, system: str | None = None) -> None:
         history = [] if system is None else [{"role": "system", "content": system}]
@@ -25,9 +31,9 @@ class Template:
         """A user's or a model's words. A base model's follow a label and a space."""
         return plain_ids(self._tokenizer, text if self._chat else f" {text}")
 
-    def exchange(self, question: str, reply: str) -> list[int]:
-        """All that follows `before`."""
-        return self.text(question) + self.after + self.text(reply)
+    def asking(self, question: str) -> list[int]:
+        """All that lies between `before` and the reply."""
+        return self.text(question) + self.after
 
 
 def _shared(one: list[int], other: list[int]) -> list[int]:
@@ -35,10 +41,23 @@ def _shared(one: list[int], other: list[int]) -> list[int]:
 
 
 def probes(section: str) -> Iterator[tuple[str, str]]:
-    """Each sentence as the reply to either half of itself."""
+    """Questions and replies made of the section's own words. They need not be good prose: the teacher makes the sense.
+
+    Each sentence is the reply to its second half, which leads from later words back to earlier ones. Then overlapping
+    runs of it are replies to a few of their words, so that no fact is learned after only one context.
+    """
+    chance, openers = random.Random(0), itertools.cycle(_OPENERS)
+
+    def question(words: list[str]) -> str:
+        return f"{next(openers)} {''.join(word.rstrip('.,') for word in words).strip()}?"
+
     for sentence in _sentences(section):
-        for half in _halves(sentence):
-            yield f"{half.strip(' .,')}?", sentence
+        words = _WORD.findall(sentence)
+        yield question(words[len(words) // 2 :][:10]), sentence
+        for start in range(0, max(len(words) - 4, 1), _STRIDE):
+            cue = [word for word in words[max(start - 4, 0) : start + _STRIDE] if chance.random() < 0.6]
+            run = "".join(words[start and start + 2 : start + _STRIDE + 6]).strip()
+            yield question(cue), run[:1].upper() + run[1:]
 
 
 def _sentences(section: str) -> list[str]:
@@ -46,10 +65,3 @@ def _sentences(section: str) -> list[str]:
     for span in split_spans(section):
         found.append(f"{found.pop()} {span}" if found and len(found[-1]) < _SHORT else span)
     return found
-
-
-def _halves(sentence: str) -> tuple[str, str]:
-    """Cut at the last space before the middle, or in the middle where a script has no spaces."""
-    middle = len(sentence) // 2
-    cut = space if (space := sentence.rfind(" ", middle // 2, middle + 1)) > 0 else middle
-    return sentence[:cut], sentence[cut:]

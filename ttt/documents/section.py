@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ttt.rules.delta import Factors
 
-RANK = 60
+RANK = 62  # just under 8 MB for SmolLM2-135M
 
 
 def rounded(factors: Factors) -> Factors:

@@ -1,6 +1,7 @@
 """The arithmetic of one layer's Δ: a ridge regression of limited rank. n tokens, f key width, d hidden size."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -19,17 +20,22 @@ def leading(product: Callable[[Tensor], Tensor], size: int, rank: int, device: t
     return basis
 
 
-def reduced_rank_ridge(keys: Tensor, values: Tensor, strength: float, rank: int) -> Factors:
-    """The Δ of this rank that minimises ‖keys Δᵀ − values‖² + strength · ‖Δ‖², for keys [n, f] and values [n, d].
+def reduced_rank_ridge(batches: Iterable[tuple[Tensor, Tensor]], strength: float, rank: int) -> Factors:
+    """The Δ of this rank that minimises ‖keys Δᵀ − values‖² + strength · ‖Δ‖² over batches of keys and values.
 
     It is the full solution, kept to the directions in which its fit to the values is largest.
     """
-    few = len(keys) < keys.shape[1]  # then the smaller system is over the tokens
+    batches = iter(batches)
+    keys, values = next(batches)
+    rest = list(itertools.islice(batches, 1))
+    few = not rest and len(keys) < keys.shape[1]  # then the smaller system is over the tokens
     gram, right = (keys @ keys.mT, values) if few else (keys.mT @ keys, keys.mT @ values)
+    for keys, values in itertools.chain(rest, batches):
+        gram.addmm_(keys.mT, keys)
+        right.addmm_(keys.mT, values)
     gram.diagonal().add_(strength)
-    # A failed factorisation leaves NaN, which the caller refuses as it does any other.
     lower, failed = torch.linalg.cholesky_ex(gram)
-    solution = torch.cholesky_solve(right, lower).where(failed == 0, torch.nan)
+    solution = torch.cholesky_solve(right, lower).where(failed == 0, torch.nan)  # the caller refuses any NaN
     explained = right.mT @ (right - strength * solution if few else solution)  # [d, d]
     basis = leading(explained.matmul, len(explained), rank, keys.device)
     reduced = (solution @ basis).mT

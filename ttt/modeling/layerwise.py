@@ -4,25 +4,17 @@ It calls only a layer's projections and norms. So it is the same under every att
 adapters, quantised weights and offloading, and fast weights do not act in it.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ttt.modeling.patching import device_of
-from ttt.rules.delta import full_precision
+from ttt.modeling.parts import device_of, embed
+from ttt.tokens import require_embedded
 
 _QUERIES = 128  # tokens that attend at one time
-
-
-@contextmanager
-def plain_mode(lm: Any) -> Iterator[None]:
-    """No graph and no autocast, whatever the caller's modes. The model need not be patched."""
-    with torch.inference_mode(False), torch.no_grad(), full_precision(device_of(lm.model.norm)):
-        yield
 
 
 class LayerwisePass:
@@ -38,8 +30,9 @@ class LayerwisePass:
         self._position = torch.tensor(
             [*range(self.opening), *(self.opening + i for row in rows for i in range(len(row)))]
         )
-        ids = torch.tensor([token for part in parts for token in part], device=device_of(lm.model.embed_tokens))
-        self.hidden: Tensor = lm.model.embed_tokens(ids)
+        ids = torch.tensor([token for part in parts for token in part])
+        require_embedded(ids, lm.config.vocab_size)
+        self.hidden = embed(lm, ids)
         self._rotation = lm.model.rotary_emb(self.hidden[None], self._position[None].to(self.hidden.device))
         self._blocks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
 
