@@ -9,7 +9,7 @@ from tests.helpers import ROOT, ridge, stock
 from tests.sessions.test_released_stores import fixture_model
 from tests.storage.helpers import contents
 from ttt.audit.replay import TOLERANCE, WIDE_TOLERANCE
-from ttt.records.records import Recorder
+from ttt.records.recorder import Recorder
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_every_kind_of_write_is_bit_identical(written, store, tokenizer):
 def test_tensors_that_are_not_their_texts_pass_the_digests_but_not_the_replay(session, store, monkeypatch):
     write = Recorder.write
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, "write", lambda self, text: write(self, text.replace("4821", "4822")))
+        patch.setattr(Recorder, "write", lambda self, texts, _: write(self, [texts[0].replace("4821", "4822")]))
         forged = session.remember(FACT)
         patch.setattr("ttt.sessions.session.encode", lambda tokenizer, text: ttt.encode(tokenizer, OTHER))
         session.read(BOOKS[0])
@@ -49,7 +49,7 @@ def test_tensors_that_are_not_their_texts_pass_the_digests_but_not_the_replay(se
     replay = ttt.verify_replay(session)
     assert store.verify().ok and not replay.ok and statuses(session) == ["differs"] * 3
     assert forged.id in str(replay.problems[0])
-    monkeypatch.setattr("ttt.audit.replay.ALGORITHM", 0)
+    monkeypatch.setattr("ttt.records.records.VERSION", 0)
     assert statuses(session) == ["differs"] * 3
 
 
@@ -60,7 +60,7 @@ def test_other_circumstances_are_named_and_get_a_tolerance(written, store, token
         assert 0 < write.error < write.tolerance == WIDE_TOLERANCE
     monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
     assert {write.tolerance for write in ttt.verify_replay(written).writes} == {TOLERANCE}
-    monkeypatch.setattr("ttt.audit.replay.ALGORITHM", 0)
+    monkeypatch.setattr("ttt.records.records.VERSION", 0)
     records = {write.id for write in written.log(all=True) if write.kind == "records"}
     assert {write.id for write in ttt.verify_replay(written).writes if "algorithm" in write.differences[0]} == records
 

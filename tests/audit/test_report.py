@@ -91,7 +91,7 @@ def test_a_search_sees_only_what_is_stored_and_says_what_it_could_not_see(sessio
 def test_reads_have_their_own_scale_and_each_value_is_reached_by_keyboard(session, open_report):
     session.remember(FACT), (read := session.read(BOOKS[0]))
     page = open_report(session)
-    shares = {i: 100 * float(delta.norm()) / base_norm(session.views.lm, i) for i, delta in session.deltas().items()}
+    shares = {i: 100 * float(delta.norm()) / base_norm(session.loaded.lm, i) for i, delta in session.deltas().items()}
     assert len(set(lane_colours(page, "chained", len(shares)))) == len(shares) > 1
     assert f"Linear scale: 0%{max(shares.values()):.2g}%" in page.inner_text("#maps")
     page.focus("button[value='in force']")
@@ -138,8 +138,8 @@ def test_five_thousand_writes(store, session, open_report):
 )
 def test_what_counts_as_superseded(session, old, new, expected):
     writes = [session.remember(old), session.remember(new)]
-    with session.views.running():
-        found = [(each.id, each.by) for each in superseded(session.views, writes)]
+    with session.loaded.running():
+        found = [(each.id, each.by) for each in superseded(session.loaded, writes)]
     assert found == [(writes[0].id, writes[1].id)] * expected
 
 

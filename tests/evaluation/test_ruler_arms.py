@@ -1,5 +1,6 @@
 import pytest
 import torch
+from ttt.records.recalling import recall
 
 import ttt
 from tests.helpers import SLIDING, assert_match, byte_tokenizer, learned, ridge, stock, tokens
@@ -12,7 +13,6 @@ from ttt.evaluation.tasks.ruler.results import summarise
 from ttt.evaluation.tasks.ruler.samples import Cell
 from ttt.evaluation.tasks.ruler.tasks import TASKS, Query
 from ttt.modeling.patching import own_pass
-from ttt.records.recalling import recall
 
 QUERY = Query(
     "The sky is blue. The code of Mira is 4821.\nThe sky is blue. The code of Noor is 7730. Rain falls.\n",

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import ttt
 from tests.helpers import ROOT, byte_tokenizer, stock
+from tests.storage.helpers import contents
 
 PROMPT = "The vault code of Mira is"
 
@@ -33,11 +34,13 @@ def test_it_opens_answers_replays_and_takes_new_writes(tmp_path, version):
     store = ttt.Store(shutil.copytree(folder / "store", tmp_path / "store"))
     assert store.verify().ok
     assert store.sessions() == ["mira", "no text"]
+    before = contents(store.path)
     for name in store.sessions():
         session = store.session(name, *fixture_model())
         assert [write.to_json() for write in session.log(all=True)] == expected[name]["log"]
-        assert session.complete(PROMPT, 4).to_json() == expected[name]["answer"]
-        torch.testing.assert_close(session.deltas(PROMPT)[2], deltas[name], atol=1e-3, rtol=1e-3)
+        assert expected[name]["answer"].items() <= session.complete(PROMPT, 4).to_json().items()
+        assert session.ask("What is the vault code of Mira?").recalled[0].startswith("The vault code of Mira is zq")
+    assert contents(store.path) == before
 
     session = store.session("mira", *fixture_model())
     assert len(session.tombstones()) == 1

@@ -1,25 +1,20 @@
 """The writes behind an answer, each measured by leaving it out."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ttt.config import is_count
-from ttt.drift import log_probabilities
 from ttt.errors import ConfigError
-from ttt.modeling.hooks import Probe
-from ttt.prompts import continue_ids, new_text, require_fits
-from ttt.records.recalling import Recalled, recall
-from ttt.records.records import Recorder
-from ttt.records.selection import Index
-from ttt.sessions.session import Session, views_of
+from ttt.sessions.answering import Plan, answer_all
+from ttt.sessions.loaded import LoadedSession
+from ttt.sessions.memory import Memory
+from ttt.sessions.questions import Question
+from ttt.sessions.session import Session, loaded_of
 from ttt.sessions.timeline import require_text
-from ttt.sessions.views import View, Views, plus
 from ttt.storage import NOW, Kind, Point, Write
 from ttt.tokens import plain_ids
 
@@ -30,7 +25,7 @@ _SLACK = 1.0  # nats by which a token may fall short, and the record still count
 class Cause:
     id: str
     effect: float  # the answer's summed log-probability, minus the same without this write
-    used: bool  # whether its Δ was in the answer; if not, it bore on which record was selected
+    used: bool  # whether its Δ was in the answer; if not, it bore on which write was selected
     kind: Kind
     text: str | None
     time: datetime
@@ -72,23 +67,67 @@ def blame(
     """Why `complete`, or with `chat` why `ask`, answers as it does; or what supports `answer`. Nothing is written.
 
     Leaving out a read replays all later ones, so only the latest `max_writes` reads are measured, and at most
-    that many of the records that the prompt could select.
+    that many of the records and documents that the prompt could select.
     """
-    views, prompt = views_of(session), require_text(prompt, "prompt")
+    loaded, question = (
+        loaded_of(session),
+        Question(prompt, chat, 8 if max_new_tokens is None and not chat else max_new_tokens),
+    )
+    question.checked_text(loaded.lm)
+    answer = None if answer is None else require_text(answer, "answer")
     if not is_count(max_writes, 1):
         raise ConfigError(f"`max_writes` must be a whole number, at least 1; got {max_writes!r}.")
-    with views.running():
-        trial = _Trial(views, view := views.at(at), prompt, chat)
-        text = trial.fix_answer(answer, (64 if chat else 8) if max_new_tokens is None else max_new_tokens)
-        effects, alike, unchecked = _weigh_records(trial, max_writes)
-        writes = {id: views.journal.get(id) for id in [*effects, *view.chained]}
-        reads = [writes[id] for id in view.chained]
-        unchecked |= _unmeasurable(reads, max_writes)
-        effects |= {id: trial.effect([id]) for id in view.chained if id not in unchecked}
-        measured = [write for write in reads if write.id in effects]
-        groups = [Group(ids, trial.effect(ids)) for ids in _groups([writes[id] for id in alike], measured)]
+    with loaded.running():
+        return loaded.despite_erasure(lambda: _blame(_Trial(loaded, loaded.at(at), question, answer), max_writes))
 
-    used = {*view.chained, *([trial.chosen.write_id] if trial.chosen else [])}
+
+class _Trial:
+    """One prompt and one answer, scored with any writes left out. Use it inside `loaded.running()`."""
+
+    def __init__(self, loaded: LoadedSession, memory: Memory, question: Question, answer: str | None) -> None:
+        self.loaded, self.memory, self.question, self.plan = loaded, memory, question, memory.plan(question)
+        if answer is None:
+            (own,) = answer_all([self.plan])
+            self.text, self.answer = own.text, own.token_ids
+        else:
+            self.text, self.answer = answer, plain_ids(loaded.tokenizer, answer)
+        self.scores = self.score(self.plan)
+
+    def score(self, plan: Plan) -> Tensor:
+        """For each token. A prompt that ends inside a word makes other tokens of the answer; they share the sum."""
+        scores = plan.log_probabilities(self.answer)
+        return scores if len(scores) == len(self.answer) else scores.sum().expand(len(self.answer)) / len(self.answer)
+
+    def contenders(self) -> Iterator[Plan]:
+        """The plan with the selected write, then with the one that would be selected without it, and so on."""
+        seen, plan = set[str](), self.plan
+        while plan.selected:
+            yield plan
+            seen.update(plan.selected)
+            plan = self.memory.without(seen).plan(self.question)
+
+    def effect(self, without: Collection[str]) -> float:
+        """What `forget` would cost the answer: selection and replay are done again."""
+        memory, chain = self.memory.without(without), self.loaded.chain
+        if (first := next((place for place, id in enumerate(memory.reads) if id in without), None)) is not None:
+            weights = chain.weights(list(memory.reads[:first]))
+            for id in memory.reads[first:]:
+                weights = weights if id in without else chain.replay(weights, id)
+            memory = replace(memory, read_deltas=weights.deltas)
+        return float((self.scores - self.score(memory.plan(self.question))).sum())
+
+
+def _blame(trial: _Trial, limit: int) -> Blame:
+    memory = trial.memory
+    effects, alike, unchecked = _weigh_selected(trial, limit)
+    writes = {id: trial.loaded.journal.get(id) for id in [*effects, *memory.reads]}
+    reads = [writes[id] for id in memory.reads]
+    unchecked |= _unmeasurable(reads, limit)
+    effects |= {id: trial.effect([id]) for id in memory.reads if id not in unchecked}
+    measured = [write for write in reads if write.id in effects]
+    groups = [Group(ids, trial.effect(ids)) for ids in _groups([writes[id] for id in alike], measured)]
+
+    used = {*memory.reads, *trial.plan.selected}
     causes = [
         Cause(id, effects[id], id in used, write.kind, write.text, write.time, write.source)
         for id, write in writes.items()
@@ -96,101 +135,25 @@ def blame(
     ]
     causes.sort(key=lambda cause: (-cause.effect, not cause.used))
     groups.sort(key=lambda group: -group.effect)
-    return Blame(text, trial.answer, float(trial.scores.sum()), view.point, causes, groups, unchecked)
+    return Blame(trial.text, trial.answer, float(trial.scores.sum()), memory.point, causes, groups, unchecked)
 
 
-class _Trial:
-    """One prompt and one answer, scored with any writes left out. Use it inside `views.running()`."""
-
-    def __init__(self, views: Views, view: View, prompt: str, chat: bool) -> None:
-        self.views, self.view, self.prompt, self.chat = views, view, prompt, chat
-        self.ids = views.prompt_ids(prompt, chat)
-        self.records = dict(view.index.writes) if view.index else {}
-        self.answer: list[int] = []
-
-    @cached_property
-    def recorder(self) -> Recorder:
-        return _OnePrompt(self.views.recorder())
-
-    def fix_answer(self, answer: str | None, max_new_tokens: int) -> str:
-        lm, tokenizer = self.views.lm, self.views.tokenizer
-        if answer is not None:
-            self.answer = plain_ids(tokenizer, answer := require_text(answer, "answer"))
-        require_fits(lm, len(self.ids), len(self.answer) or max_new_tokens)
-        self.chosen = self.select(())
-        if answer is None:
-            probe = Probe(self._with(self.view.deltas, self.chosen))
-            (self.answer,) = continue_ids(lm, tokenizer, [self.ids], probe, max_new_tokens, {})
-            answer = new_text(tokenizer, self.ids, self.answer)
-            if self.answer[-1] in tokenizer.all_special_ids:
-                self.answer.pop()
-            answer = answer.strip() if self.chat else answer
-        self.scores = self.score(self.chosen)
-        return answer
-
-    def select(self, without: Collection[str]) -> Recalled | None:
-        writes = {id: records for id, records in self.records.items() if id not in without}
-        return recall(Index(writes), self.recorder, self.prompt, self.ids, self.chat) if writes else None
-
-    def contenders(self) -> Iterator[Recalled]:
-        """The selected write, then the one that would be selected without it, and so on.
-
-        The gate judges each record alone, so a write that never comes up here has no bearing on the choice.
-        """
-        seen, found = set[str](), self.chosen
-        while found is not None:
-            yield found
-            seen.add(found.write_id)
-            found = self.select(seen)
-
-    def score(self, found: Recalled | None, chained: Mapping[int, Tensor] | None = None) -> Tensor:
-        deltas = self._with(self.view.deltas if chained is None else chained, found)
-        return log_probabilities(self.views.lm, self.ids, self.answer, deltas)
-
-    def effect(self, without: Collection[str]) -> float:
-        """What `forget` would cost the answer: selection and replay are done again."""
-        found = self.chosen if self.records.keys().isdisjoint(without) else self.select(without)
-        first = next((place for place, id in enumerate(self.view.chained) if id in without), None)
-        if first is None:
-            same = found and self.chosen and torch.equal(found.delta, self.chosen.delta)
-            return 0.0 if same else float((self.scores - self.score(found)).sum())
-        weights = self.views.chain.weights(self.view.chained[:first])
-        for id in self.view.chained[first:]:
-            weights = weights if id in without else self.views.chain.replay(weights, id)
-        return float((self.scores - self.score(found, weights.deltas)).sum())
-
-    def _with(self, chained: Mapping[int, Tensor], found: Recalled | None) -> Mapping[int, Tensor]:
-        return chained if found is None else plus(chained, self.recorder.layer, found.delta)
-
-
-class _OnePrompt(Recorder):
-    """Selection is done many times for one prompt, whose keys need only one pass of the model."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        vars(self).update(vars(recorder))
-        self._last: tuple[list[list[int]], Tensor] | None = None
-
-    def keys_of(self, rows: list[list[int]]) -> Tensor:
-        if self._last is None or self._last[0] != rows:
-            self._last = rows, super().keys_of(rows)
-        return self._last[1]
-
-
-def _weigh_records(trial: _Trial, limit: int) -> tuple[dict[str, float], list[str], dict[str, str]]:
+def _weigh_selected(trial: _Trial, limit: int) -> tuple[dict[str, float], list[str], dict[str, str]]:
     """The effects, the writes that support the answer as the selected one does, and those left unchecked."""
     effects: dict[str, float] = {}
     alike: list[str] = []
-    unaided = trial.score(None) if trial.chosen else trial.scores
+    unaided = trial.score(replace(trial.memory, ids=()).plan(trial.question)) if trial.plan.selected else trial.scores
     gain = trial.scores - unaided
-    for found in trial.contenders():
+    for plan in trial.contenders():
         if len(effects) == limit:
-            why = f"more than {limit} writes pass the gate"
-            return effects, alike, {id: why for id in trial.records if id not in effects}
-        effects[found.write_id] = trial.effect([found.write_id])
-        # Half of the selected record's gain, and at every token: a changed fact shares all but its value.
-        own = gain if found is trial.chosen else trial.score(found) - unaided
+            why = f"more than {limit} writes fit the prompt"
+            return effects, alike, {id: why for id in trial.memory.ids if id not in effects}
+        id = plan.selected[0]
+        effects[id] = trial.effect([id])
+        # Half of the selected write's gain, and at every token: a changed fact shares all but its value.
+        own = gain if plan is trial.plan else trial.score(plan) - unaided
         if own.sum() >= gain.sum() / 2 > 0 and (own >= gain / 2 - _SLACK).all():
-            alike.append(found.write_id)
+            alike.append(id)
     return effects, alike, {}
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ttt.drift import base_norm
-from ttt.sessions.session import Answer, Session, views_of
-from ttt.storage import NOW, Point
+from ttt.modeling.parts import base_norm
+from ttt.sessions.answering import summed
+from ttt.sessions.loaded import LoadedSession
+from ttt.sessions.session import Answer, Session, loaded_of
+from ttt.storage import CLEAN, NOW, Point
 
 RANK_CUTOFF = 1e-3  # singular values below this share of the largest are rounding
 
@@ -54,28 +57,37 @@ def diff(
 ) -> Diff:
     """From `a` to `b`: the writes, the change in `merged_deltas`, and the answers to `prompts`. Nothing is written.
 
-    Prompts are continued as by `complete`, or with `chat` answered as by `ask`.
+    A document counts as the sum of its sections' Δs. Prompts are continued as by `complete`, or with `chat`
+    answered as by `ask`.
     """
-    views = views_of(session)
-    with views.journal.lock():
-        a, b = views.journal.resolve(a), views.journal.resolve(b)
+    loaded = loaded_of(session)
+    with loaded.journal.lock():
+        a, b = loaded.journal.resolve(a), loaded.journal.resolve(b)
         old, new = session.ids(at=a), session.ids(at=b)
     common = set(old) & set(new)
     before, after = (session.merged_deltas(at=point) if a != b else {} for point in (a, b))
+    added, removed = ([id for id in ids if id not in common] for ids in (new, old))
     layers = []
-    with views.running():
-        for layer in session.binding["settings"]["layers"]:
+    with loaded.running():
+        before, after = _with_documents(loaded, before, removed), _with_documents(loaded, after, added)
+        for layer in sorted({*session.binding["settings"]["layers"], *before, *after}):
             change = torch.as_tensor(after.get(layer, 0.0) - before.get(layer, 0.0))
             norm = float(change.norm())
-            layers.append(LayerChange(layer, norm, norm / base_norm(views.lm, layer), _rank(change)))
+            layers.append(LayerChange(layer, norm, norm / base_norm(loaded.lm, layer), _rank(change)))
 
     answers, respond = [], session.ask if chat else session.complete
     length: dict[str, Any] = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
     for prompt in [prompts] if isinstance(prompts, str) else prompts:
         first, second = (respond(prompt, at=point, **length) for point in (a, b))
         answers.append(AnswerChange(prompt, first, second, first.text != second.text))
-    added, removed = ([id for id in ids if id not in common] for ids in (new, old))
     return Diff(a, b, added, removed, layers, answers)
+
+
+def _with_documents(loaded: LoadedSession, deltas: dict[int, Tensor], ids: list[str]) -> dict[int, Tensor]:
+    """`deltas` plus the Δ of every section of the documents among these writes."""
+    for id in (id for id in ids if "sections" in loaded.journal.meta(id)):
+        deltas = reduce(summed, loaded.at(CLEAN).unit_deltas(id), deltas)
+    return deltas
 
 
 def _rank(change: Tensor) -> int:

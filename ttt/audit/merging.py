@@ -18,11 +18,10 @@ from ttt.drift import Drift
 from ttt.errors import ConfigError, InputError, UnsupportedError
 from ttt.modeling.parts import input_device, is_fast_parameter, projection_name
 from ttt.modeling.probes import Probe, probing
-from ttt.records.records import Recorder
 from ttt.rules.delta import Factors
-from ttt.rules.prior import Prior
-from ttt.sessions.session import Session, views_of
-from ttt.sessions.views import View, Views, plus
+from ttt.sessions.loaded import LoadedSession
+from ttt.sessions.memory import Memory
+from ttt.sessions.session import Session, loaded_of
 from ttt.storage import NOW, Point, files
 
 _HARMFUL = 1.0  # nats a token of drift
@@ -59,16 +58,16 @@ def export_adapter(
     if rank is not None and not is_count(rank, 1):
         raise ConfigError(f"`rank` must be a whole number, at least 1, or None for the full rank; got {rank!r}.")
     require_format(format)
-    views, path = views_of(session), Path(folder).expanduser()
-    with views.running():
-        view, merged = _merged(views, path, at, samples, prior_tokens)
-        full = min(views.lm.config.hidden_size, views.lm.config.intermediate_size)
+    loaded, path = loaded_of(session), Path(folder).expanduser()
+    with loaded.running():
+        memory, merged = _merged(loaded, path, at, samples, prior_tokens)
+        full = min(loaded.lm.config.hidden_size, loaded.lm.config.intermediate_size)
         rank = min(int(rank or full), full)
         factors = {layer: _factors(delta, rank) for layer, delta in merged.items()}
         exported = merged if rank == full else {layer: pair.dense() for layer, pair in factors.items()}
-        result = _measured(views, view, path, rank, merged, exported, samples)
-    adapter = Adapter(factors, views.lm.config.model_type, session.binding["model"], session.binding["revision"])
-    with views.journal.exporting(path) as partial:
+        result = _measured(loaded, memory, path, rank, merged, exported, samples)
+    adapter = Adapter(factors, loaded.lm.config.model_type, session.binding["model"], session.binding["revision"])
+    with loaded.journal.exporting(path) as partial:
         adapter.write(partial, format)
     return result
 
@@ -77,49 +76,42 @@ def export_merged(
     session: Session, folder: str | os.PathLike[str], *, at: Point = NOW, samples: int = 32, prior_tokens: int = 1
 ) -> Export:
     """Write the model with W₀ + Δ in its own dtype, its tokenizer, and no fast weights. `forget` cannot reach it."""
-    views, path = views_of(session), Path(folder).expanduser()
-    lm = views.lm
+    loaded, path = loaded_of(session), Path(folder).expanduser()
+    lm = loaded.lm
     if getattr(lm, "is_quantized", False) or any(parameter.is_meta for parameter in lm.parameters()):
         raise UnsupportedError("Δ cannot be added to quantised or offloaded weights. Export an adapter instead.")
-    with views.running():
-        view, merged = _merged(views, path, at, samples, prior_tokens)
+    with loaded.running():
+        memory, merged = _merged(loaded, path, at, samples, prior_tokens)
         tensors = {name: tensor for name, tensor in lm.state_dict().items() if not is_fast_parameter(name)}
         exported = {}
         for layer, delta in merged.items():
             base = tensors[name := f"{projection_name(layer)}.weight"]
             tensors[name] = (base.float() + delta).to(base.dtype)
             exported[layer] = tensors[name].float() - base.float()
-        result = _measured(views, view, path, None, merged, exported, samples)
-    with views.journal.exporting(path) as partial:
+        result = _measured(loaded, memory, path, None, merged, exported, samples)
+    with loaded.journal.exporting(path) as partial:
         files.make_folder(partial)
         lm.save_pretrained(partial, state_dict=tensors)
-        views.tokenizer.save_pretrained(partial)
+        loaded.tokenizer.save_pretrained(partial)
         config = json.loads((partial / "config.json").read_bytes())
         stock = {key: value for key, value in config.items() if not key.startswith("ttt_")}
         (partial / "config.json").write_text(json.dumps(stock, indent=2), encoding="utf-8")
     return result
 
 
-def _merged(views: Views, path: Path, at: Point, samples: int, prior_tokens: int) -> tuple[View, dict[int, Tensor]]:
+def _merged(
+    loaded: LoadedSession, path: Path, at: Point, samples: int, prior_tokens: int
+) -> tuple[Memory, dict[int, Tensor]]:
     files.require_new(path)
-    views.journal.require_outside(path)
+    loaded.journal.require_outside(path)
     if not is_count(samples, 0):
         raise ConfigError(f"`samples` must be a whole number, at least 0; got {samples!r}.")
     if not is_count(prior_tokens, 1):
         raise ConfigError(f"`prior_tokens` must be a whole number, at least 1; got {prior_tokens!r}.")
-    require_no_adapter(views.lm)
-    if not (merged := _restrained(views, view := views.at(at), prior_tokens)):
-        raise InputError(f"Session {views.journal.name!r} has no writes in force there, so there is no Δ to export.")
-    return view, merged
-
-
-def _restrained(views: Views, view: View, prior_tokens: int) -> dict[int, Tensor]:
-    if prior_tokens == 1 or view.index is None:
-        return views.merged(view)
-    own = views.recorder()
-    prior = Prior({own.layer: prior_tokens * own.prior.keys[own.layer]}, own.prior.gradients, own.prior.frequencies)
-    delta = Recorder(own.lm, own.tokenizer, prior, own.lexicon).merged(list(view.index.writes.values()))
-    return plus(view.deltas, own.layer, delta)
+    require_no_adapter(loaded.lm)
+    if not (merged := (memory := loaded.at(at)).merged(prior_tokens)):
+        raise InputError(f"Session {loaded.journal.name!r} has no writes in force there, so there is no Δ to export.")
+    return memory, merged
 
 
 def _factors(delta: Tensor, rank: int) -> Factors:
@@ -133,24 +125,24 @@ def _factors(delta: Tensor, rank: int) -> Factors:
 
 
 def _measured(
-    views: Views,
-    view: View,
+    loaded: LoadedSession,
+    memory: Memory,
     path: Path,
     rank: int | None,
     merged: Mapping[int, Tensor],
     exported: Mapping[int, Tensor],
     samples: int,
 ) -> Export:
-    lm = views.lm
+    lm = loaded.lm
 
     def logits(ids: list[int], deltas: Mapping[int, Tensor]) -> Tensor:
         with probing(Probe(deltas)):
             return lm(torch.tensor([ids], device=input_device(lm)), use_cache=False).logits.float()
 
     error = {i: float((exported[i] - delta).norm() / delta.norm().clamp(min=1e-30)) for i, delta in merged.items()}
-    prompts = Drift(lm, views.tokenizer).prompts.values() if any(error.values()) else ()
+    prompts = Drift(lm, loaded.tokenizer).prompts.values() if any(error.values()) else ()
     gap = max((float((logits(ids, exported) - logits(ids, merged)).abs().max()) for ids in prompts), default=0.0)
-    cost = measure(views, view, exported, samples)
+    cost = measure(loaded, memory, exported, samples)
     if cost.drift["merged"] > _HARMFUL:
         warnings.warn(
             f"This export raises the loss on unrelated text by {cost.drift['merged']:.1f} nats a token, so it is of "

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
-from ttt.records.records import Records
+from ttt.audit.recomputing import document_error, largest, records_error, relative_error
+from ttt.documents import absorbing
+from ttt.records import records
 from ttt.sessions.binding import conditions
-from ttt.sessions.session import Session, views_of
-from ttt.sessions.views import Views
+from ttt.sessions.chain import Deltas
+from ttt.sessions.loaded import LoadedSession
+from ttt.sessions.session import Session, loaded_of
 from ttt.storage import Problem, Write
 from ttt.tokens import decode, encode
-from ttt.writers import ALGORITHM, Weights
+from ttt.writers import Weights
 
 # Relative errors. With nothing different, the tolerance is 0.
 TOLERANCE = 0.02  # another device, processor, attention, thread count or torch, all in fp32
@@ -62,78 +62,55 @@ def verify_replay(session: Session) -> Replay:
 
     Reads store their weights only here and there, so each takes the verdict of the next state that it leads to.
     """
-    views, writes = views_of(session), {write.id: write for write in session.log(all=True)}
+    loaded, writes = loaded_of(session), {write.id: write for write in session.log(all=True)}
     kept = [write for write in writes.values() if write.text is not None]
     verdicts: dict[str, list[Replayed]] = {write.id: [] for write in kept}
-    with views.running():
+    with loaded.running():
         for write in kept:
-            if write.kind == "records":
-                verdicts[write.id].append(_verdict(views, write.id, [write], _records_error(views, write)))
+            if write.kind != "chained":
+                error = (records_error if write.kind == "records" else document_error)(loaded, write)
+                verdicts[write.id].append(_verdict(loaded, write.id, [write], error))
                 continue
-            verdicts[write.id].append(_verdict(views, write.id, [], 0.0 if _spells(views, write) else math.inf))
-            if (stored := views.chain.stored(write.id)) is not None:
-                weights, stretch = _last_state(views, write, writes)
+            verdicts[write.id].append(_verdict(loaded, write.id, [], 0.0 if _spells(loaded, write) else math.inf))
+            if (stored := loaded.chain.stored(write.id) or loaded.chain.stored_deltas(write.id)) is not None:
+                weights, stretch = _last_state(loaded, write, writes)
                 for each in stretch:
-                    weights = views.chain.replay(weights, each.id)
+                    weights = loaded.chain.replay(weights, each.id)
                 error = _weights_error(weights, stored)
                 for each in stretch:
-                    verdicts[each.id].append(_verdict(views, each.id, stretch, error))
+                    verdicts[each.id].append(_verdict(loaded, each.id, stretch, error))
     worst = [max(found, key=lambda v: (v.status == "differs", v.error, v.tolerance)) for found in verdicts.values()]
     return Replay(session.name, worst, [id for id in writes if id not in verdicts])
 
 
-def _records_error(views: Views, write: Write) -> float:
-    stored = Records.from_bytes(views.journal.payload(write.id))
-    computed = views.recorder().write(write.text or "", quantised=stored.quantised)
-    if computed.to_bytes() == stored.to_bytes():
-        return 0.0
-    if any(
-        not torch.equal(getattr(computed, name), getattr(stored, name)) for name in ("lengths", "named", "personal")
-    ):
-        return math.inf
-    # Token by token for the values, or one changed word would be lost in a long text.
-    tokens = (computed.values.float() - stored.values.float()).norm(dim=-1)
-    keys = [records.keys[:] for records in (computed, stored)]
-    return _largest([float(tokens.max()), _error(*keys), _error(computed.rarities, stored.rarities)])
-
-
-def _spells(views: Views, write: Write) -> bool:
+def _spells(loaded: LoadedSession, write: Write) -> bool:
     """Whether a read's token ids are its text's. A stream's text was decoded from its ids."""
-    ids = views.chain.token_ids(write.id).tolist()
-    return ids == encode(views.tokenizer, write.text or "").tolist() or decode(views.tokenizer, ids) == write.text
+    ids = loaded.chain.token_ids(write.id).tolist()
+    return ids == encode(loaded.tokenizer, write.text or "").tolist() or decode(loaded.tokenizer, ids) == write.text
 
 
-def _last_state(views: Views, write: Write, writes: dict[str, Write]) -> tuple[Weights, list[Write]]:
+def _last_state(loaded: LoadedSession, write: Write, writes: dict[str, Write]) -> tuple[Weights, list[Write]]:
     """The nearest stored weights before a read, and the reads from there up to it."""
     stretch = [write]
-    for id in reversed(views.journal.chain_before(write.id)):
-        if (stored := views.chain.stored(id)) is not None:
+    for id in reversed(loaded.journal.chain_before(write.id)):
+        if (stored := loaded.chain.stored(id)) is not None:
             return stored, stretch[::-1]
         stretch.append(writes[id])
     return Weights(), stretch[::-1]
 
 
 def _weights_error(computed: Weights, stored: Weights) -> float:
+    if isinstance(stored, Deltas):  # compacted
+        computed = Weights({i: {"delta": delta} for i, delta in computed.deltas.items()})
     ours, theirs = ({(i, k): t for i, state in w.states.items() for k, t in state.items()} for w in (computed, stored))
     if ours.keys() != theirs.keys():
         return math.inf
-    errors = [_error(ours[key], theirs[key]) for key in ours if not ours[key].equal(theirs[key])]
-    return _largest(errors) if errors else 0.0
+    errors = [relative_error(ours[key], theirs[key]) for key in ours if not ours[key].equal(theirs[key])]
+    return largest(errors) if errors else 0.0
 
 
-def _error(computed: Tensor, stored: Tensor) -> float:
-    if computed.shape != stored.shape:
-        return math.inf
-    return float((computed.float() - stored.float()).norm() / stored.float().norm().clamp(min=1e-30))
-
-
-def _largest(errors: list[float]) -> float:
-    """For bits that differ, so never 0."""
-    return math.inf if any(map(math.isnan, errors)) else max(*errors, math.ulp(0))
-
-
-def _verdict(views: Views, id: str, writes: list[Write], error: float) -> Replayed:
-    now = conditions(views.lm)
+def _verdict(loaded: LoadedSession, id: str, writes: list[Write], error: float) -> Replayed:
+    now = conditions(loaded.lm)
     differences, tolerance = list(dict.fromkeys(_differences(now, writes, differs=error > 0))), 0.0
     if differences:
         in_fp32 = {now["dtype"], *(write.meta.get("dtype") for write in writes)} <= {"float32", "float64"}
@@ -148,7 +125,7 @@ def _differences(now: dict[str, Any], writes: Iterable[Write], *, differs: bool)
     """What an earlier release did not record counts only if there is a difference to explain."""
     for write in writes:
         if _is_later(write):
-            yield f"algorithm: {write.meta['algorithm']} then, {ALGORITHM} now"
+            yield f"algorithm: {write.meta['algorithm']} then, {_version(write)} now"
         for key, value in now.items():
             if write.meta.get(key, None if differs else value) != value:
                 yield f"{key}: {write.meta.get(key, 'not recorded')} then, {value} now"
@@ -156,4 +133,8 @@ def _differences(now: dict[str, Any], writes: Iterable[Write], *, differs: bool)
 
 def _is_later(write: Write) -> bool:
     """A read is replayed by its own version of the rule, or not at all."""
-    return write.kind != "chained" and write.meta["algorithm"] > ALGORITHM
+    return write.kind != "chained" and write.meta["algorithm"] > _version(write)
+
+
+def _version(write: Write) -> int:
+    return records.VERSION if write.kind == "records" else absorbing.VERSION

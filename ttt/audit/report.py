@@ -2,23 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ttt.audit.superseded import superseded
-from ttt.drift import base_norm
 from ttt.errors import InputError
-from ttt.records.records import Recorder, Records
+from ttt.modeling.parts import base_norm
+from ttt.sessions.loaded import LoadedSession
 from ttt.sessions.receipts import AS_TYPED
-from ttt.sessions.session import Session, views_of
-from ttt.sessions.views import Views
-from ttt.storage import Write, files
+from ttt.sessions.session import Session, loaded_of
+from ttt.storage import CLEAN, Write, files
 from ttt.writers import Weights
 
 SHOWN_CHARACTERS = 4000  # of each text
@@ -27,19 +23,19 @@ _BATCH = 128
 
 def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, Any]:
     """Write the page, and return its counts. It holds the session's texts, and `forget` cannot reach it."""
-    views, path = views_of(session), require_page(file)
-    views.journal.require_outside(path)
-    with views.journal.lock():
-        writes, revision = session.log(all=True), views.journal.revision()
+    loaded, path = loaded_of(session), require_page(file)
+    loaded.journal.require_outside(path)
+    with loaded.journal.lock():
+        writes, revision = session.log(all=True), loaded.journal.revision()
         parts: dict[str, list[Any]] = {
             "snapshots": session.snapshots(),
             "forgotten": session.tombstones(),
             "refused": session.refusals(),
         }
-        reverts = views.journal.reverts()
+        reverts = loaded.journal.reverts()
     facts = [write for write in writes if write.in_force and write.kind == "records"]
-    with views.running():
-        changes, replaced = _changes(views, writes), superseded(views, facts)
+    with loaded.running():
+        changes, replaced = _changes(loaded, writes), superseded(loaded, facts)
     data = {
         "session": session.name,
         "model": session.binding["model"],
@@ -51,7 +47,7 @@ def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, An
         "reverts": [revert.to_json() for revert in reverts],
         "unchecked": [write.id for write in facts if write.text is None],
     } | {key: [item.to_json() for item in items] for key, items in parts.items()}
-    with views.journal.exporting(path) as partial:
+    with loaded.journal.exporting(path) as partial:
         files.write(partial, _page(data).encode())
     counts = {key: len(data[key]) for key in ("writes", "superseded", *parts)}
     return {"out": str(path)} | counts | {"unchecked": data["unchecked"]}
@@ -65,33 +61,29 @@ def require_page(file: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _changes(views: Views, writes: list[Write]) -> dict[str, dict[int, float]]:
+def _changes(loaded: LoadedSession, writes: list[Write]) -> dict[str, dict[int, float]]:
     """Each write's own change at each layer, as a share of W₀'s norm. Reads whose state is gone are replayed."""
-    norms = dict(_record_norms(views, [write.id for write in writes if write.kind == "records"]))
+    norms = _selected_norms(loaded, [write.id for write in writes if write.kind != "chained"])
     path, weights = list[str](), Weights()
     for write in writes:
         if write.kind == "chained" and not write.quarantined:
-            ancestors = views.journal.chain_before(write.id)
-            before = weights if ancestors == path else views.chain.weights(ancestors)
-            path, weights = [*ancestors, write.id], views.chain.after(before, write.id)
+            ancestors = loaded.journal.chain_before(write.id)
+            before = weights if ancestors == path else loaded.chain.weights(ancestors)
+            path, weights = [*ancestors, write.id], loaded.chain.after(before, write.id)
             norms[write.id] = {i: float((new - before.deltas.get(i, 0)).norm()) for i, new in weights.deltas.items()}
-    base = {layer: base_norm(views.lm, layer) for layer in views.journal.binding["settings"]["layers"]}
+    base = {layer: base_norm(loaded.lm, layer) for layer in {layer for own in norms.values() for layer in own}}
     return {id: {i: float(f"{norm / base[i]:.3g}") for i, norm in own.items()} for id, own in norms.items()}
 
 
-def _record_norms(views: Views, ids: list[str]) -> Iterator[tuple[str, dict[int, float]]]:
+def _selected_norms(loaded: LoadedSession, ids: list[str]) -> dict[str, dict[int, float]]:
+    """At each layer, the Frobenius norm of a write's largest Δ. An answer uses one record or section at a time."""
+    norms, memory = {id: dict[int, float]() for id in ids}, loaded.at(CLEAN)
     for start in range(0, len(ids), _BATCH):
-        with views.journal.lock():  # once for many, as taking it checks the journal
-            recorder, batch = views.recorder(), {id: views.records(id) for id in ids[start : start + _BATCH]}
-        for id, records in batch.items():
-            yield id, {recorder.layer: _strongest(recorder, records)}
-
-
-def _strongest(recorder: Recorder, records: Records) -> float:
-    """The Frobenius norm of the largest Δ that one of these spans gives. An answer uses one span."""
-    no_cue = torch.zeros(recorder.lm.config.intermediate_size)
-    spans = map(records.span, range(len(records.lengths)))
-    return max(float(recorder.delta(span, no_cue, 0, None).dense().norm()) for span in spans)
+        with loaded.journal.lock():  # once for many, as taking it checks the journal
+            for id in ids[start : start + _BATCH]:
+                for layer, delta in (item for deltas in memory.unit_deltas(id) for item in deltas.items()):
+                    norms[id][layer] = max(norms[id].get(layer, 0.0), float(delta.dense().norm()))
+    return norms
 
 
 def _described(write: Write, change: dict[int, float]) -> dict[str, Any]:

@@ -9,15 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ttt.records.recalling import recall
-from ttt.records.selection import Index
 from ttt.records.spans import split_spans
-from ttt.sessions.views import Views
+from ttt.sessions.loaded import LoadedSession
 from ttt.storage import Write
 
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
 _ARTICLES, _FIRST_PERSON = {"The", "A", "An"}, {"I", "My", "my"}
 _SHORT = 3  # letters of a word such as "has", which two unrelated facts about one person may share
+_INSERTED = 2  # words such as "now" that a restatement may put among the older one's
 _VALUE = 2  # words in a value that ends a sentence about nobody
 
 
@@ -29,12 +28,12 @@ class Superseded:
     newer: str  # the sentence that answers now
 
 
-def superseded(views: Views, writes: list[Write]) -> list[Superseded]:
-    """Among records in force, oldest first, whose text was kept. Call it inside `views.running()`."""
+def superseded(loaded: LoadedSession, writes: list[Write]) -> list[Superseded]:
+    """Among records in force, oldest first, whose text was kept. Call it inside `loaded.running()`."""
     return [
         Superseded(old.id, sentence, new.id, newer)
         for old, sentence, new, newer, opening in _suspects(writes)
-        if opening is None or _selection_prefers(views, new.id, old.id, opening)
+        if opening is None or _selection_prefers(loaded, new.id, old.id, opening)
     ]
 
 
@@ -52,12 +51,22 @@ def _suspects(writes: list[Write]) -> Iterator[tuple[Write, str, Write, str, str
                 new, newer = later[(found & -found).bit_length() - 1]
                 if newer == sentence:
                     yield write, sentence, new, newer, None
-                elif shared < len(words) and _opens_a_fact([word[0] for word in words], shared):
+                elif _restates([word[0] for word in words], shared, _WORD.findall(newer)):
                     yield write, sentence, new, newer, sentence[: words[shared - 1].end()]
         for sentence, words in sentences.items():
             for word in words:
                 holders[word[0].casefold()] |= 1 << len(later)
             later.append((write, sentence))
+
+
+def _restates(words: list[str], count: int, newer: list[str]) -> bool:
+    """Whether a newer sentence has the first `count` of these words close together, and they open a fact.
+
+    One shared word says nothing, and neither do words that lie scattered over a sentence about something else.
+    """
+    opening, others = {word.casefold() for word in words[:count]}, [word.casefold() for word in newer]
+    is_close = any(opening <= set(others[start : start + count + _INSERTED]) for start in range(len(others)))
+    return 1 < count < len(words) and is_close and _opens_a_fact(words, count)
 
 
 def _opens_a_fact(words: list[str], count: int) -> bool:
@@ -70,10 +79,6 @@ def _opens_a_fact(words: list[str], count: int) -> bool:
     return has_topic and not splits_a_name and (has_subject or len(words) - count <= _VALUE)
 
 
-def _selection_prefers(views: Views, new: str, old: str, prompt: str) -> bool:
-    def selected(*ids: str) -> str | None:
-        index = Index({id: views.records(id) for id in ids})
-        found = recall(index, views.recorder(), prompt, views.prompt_ids(prompt, False), False)
-        return None if found is None else found.write_id
-
-    return selected(old, new) == new and selected(old) == old
+def _selection_prefers(loaded: LoadedSession, new: str, old: str, prompt: str) -> bool:
+    library = loaded.library.apart()
+    return [hit.write for ids in ([old], [old, new]) for hit in library.select(ids, prompt, 1)] == [old, new]

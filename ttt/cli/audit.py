@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ttt
-from ttt.cli import models
-from ttt.cli.memory import Complete, Model, NewTokens, Placement, load_for, open_session
+from ttt.cli.memory import Complete, Model, NewTokens, SessionSetup, load_for, open_session
+from ttt.cli.options import bundled
 from ttt.cli.output import Json, note, print_json, print_table, say
 from ttt.cli.timeline import DEFAULT_STORE, POINTS, At, Folder, Name, excerpt, open_store
 from ttt.errors import InputError
@@ -22,24 +22,23 @@ if TYPE_CHECKING:
     from ttt.audit.replay import Replay
 
 
+@bundled
 def diff(
+    setup: SessionSetup,
     name: Name,
     a: Annotated[str, typer.Argument(metavar="A", help=POINTS)],
     b: Annotated[str, typer.Argument(metavar="[B]", help="Likewise.")] = NOW,
     prompt: Annotated[list[str] | None, typer.Option(help="Also compare the answers to this. Repeatable.")] = None,
     complete: Complete = False,
-    max_new_tokens: NewTokens = 64,
+    max_new_tokens: NewTokens = None,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Show what changed from A to B: the writes, each layer's weights, and the answers."""
     prompts = [require_text(each, "prompt") for each in prompt or ()]
-    session = open_session(store, name, model, (device, dtype, attention), create=False, points=[a, b])
-    found = ttt.diff(session, a, b, prompts, chat=not complete, max_new_tokens=max_new_tokens)
+    session = open_session(store, name, model, setup, create=False, points=[a, b])
+    found = ttt.diff(session, a, b, prompts, chat=not complete, max_new_tokens=_limit(max_new_tokens, complete))
     if json:
         print_json(found.to_json())
         return
@@ -57,27 +56,26 @@ def diff(
         )
 
 
+@bundled
 def blame(
+    setup: SessionSetup,
     name: Name,
     prompt: Annotated[str, typer.Argument(help="Goes through the model's chat template.")],
     answer: Annotated[str | None, typer.Option(help="Explain this answer in place of the session's own.")] = None,
     complete: Complete = False,
-    max_new_tokens: NewTokens = 64,
+    max_new_tokens: NewTokens = None,
     at: At = NOW,
     max_writes: Annotated[int, typer.Option(min=1, help="Measure at most this many writes of each kind.")] = 32,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Show the writes behind an answer: how many nats less likely it would be without each."""
     require_text(prompt, "prompt")
     if complete and answer and prompt[-1].isalpha() and answer[0].isalnum():
         note(f"The answer joins the prompt as {prompt.split()[-1] + answer!r}. For a new word, begin it with a space.")
-    session = open_session(store, name, model, (device, dtype, attention), create=False, points=[at])
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "at": at, "max_writes": max_writes}
+    session = open_session(store, name, model, setup, create=False, points=[at])
+    options: dict[str, Any] = {"max_new_tokens": _limit(max_new_tokens, complete), "at": at, "max_writes": max_writes}
     found = ttt.blame(session, prompt, answer, chat=not complete, **options)
     if json:
         print_json(found.to_json())
@@ -96,15 +94,14 @@ def blame(
         say("No memory was used: this is the base model's.")
 
 
+@bundled
 def verify(
+    setup: SessionSetup,
     name: Annotated[str | None, typer.Argument(metavar="[SESSION]", help="With none, the whole store.")] = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also compute each write again from its text.")] = False,
     digest: Annotated[str | None, typer.Option(help="Also look for a receipt's digest in the journal.")] = None,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Check every file and journal entry. Exits with 1 if any is damaged."""
@@ -113,6 +110,7 @@ def verify(
     if digest is not None and not re.fullmatch("[0-9a-f]{64}", digest := digest.strip().lower()):
         raise InputError(f"{digest!r} is not a digest, which has 64 hex digits. Copy the receipt's whole.")
     opened = open_store(store)
+    opened.encoder = setup.encoder
     report, replays = opened.verify(name), []
     problems = list(report.problems)
     if name and digest is not None and report.ok and not opened.had_digest(name, digest):
@@ -121,7 +119,7 @@ def verify(
     if replay and not report.ok:
         note("Nothing was replayed, as the files are damaged.")
     elif replay:
-        replays = _replay(opened, opened.sessions() if name is None else [name], model, (device, dtype, attention))
+        replays = _replay(opened, opened.sessions() if name is None else [name], model, setup)
         problems += [problem for each in replays for problem in each.problems]
     report = replace(report, problems=problems)
     if json:
@@ -136,13 +134,18 @@ def verify(
         raise typer.Exit(1)
 
 
-def _replay(store: Store, names: list[str], model: str | None, where: Placement) -> list["Replay"]:
+def _limit(max_new_tokens: int | None, complete: bool) -> int | None:
+    """The library's limit for a completion, 8 tokens, is too short to read."""
+    return max_new_tokens or (64 if complete else None)
+
+
+def _replay(store: Store, names: list[str], model: str | None, setup: SessionSetup) -> list["Replay"]:
     """One model is loaded at a time, and once for all its sessions."""
     bindings, by_model, replays = {name: store.session(name).binding for name in names}, dict[str, list[str]](), []
     for name, binding in bindings.items():
         by_model.setdefault(repr([binding[key] for key in ("model", "revision", "settings")]), []).append(name)
     for group in by_model.values():
-        loaded = load_for(group[0], bindings[group[0]], model, where)
+        loaded = load_for(group[0], bindings[group[0]], model, setup)
         replays += [ttt.verify_replay(store.session(name, *loaded)) for name in group]
         del loaded
     return replays
@@ -164,21 +167,20 @@ def _print_replay(replay: "Replay") -> None:
         say(f"  Not replayed, as their text was not kept: {', '.join(replay.unchecked)}.")
 
 
+@bundled
 def report(
+    setup: SessionSetup,
     name: Name,
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Write a session's history as one HTML page, which needs no network."""
     from ttt.audit.report import require_page
 
     require_page(out)
-    counts = ttt.write_report(open_session(store, name, model, (device, dtype, attention), create=False), out)
+    counts = ttt.write_report(open_session(store, name, model, setup, create=False), out)
     if json:
         print_json(counts)
         return

@@ -1,11 +1,13 @@
 """`ttt chat`: a conversation with a session's memory."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from ttt.cli import models
+import typer
+
 from ttt.cli.erasure import print_forgotten
-from ttt.cli.memory import KeepText, Model, NewTokens, open_session, print_written
+from ttt.cli.memory import KeepText, Model, Phrase, SessionSetup, note_origin, open_session, print_written
+from ttt.cli.options import bundled
 from ttt.cli.output import Json, err, note, out, print_json, say
 from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, print_log, print_reverted
 from ttt.errors import InputError, TTTError
@@ -17,20 +19,20 @@ HELP = "/remember TEXT, /log, /forget ID, /revert POINT, /quit. Only /remember w
 _KEPT_MESSAGES = 16
 
 
+@bundled
 def chat(
     name: Name,
-    max_new_tokens: NewTokens = 128,
+    setup: SessionSetup,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")] = 160,
+    phrase: Phrase = False,
     keep_text: KeepText = None,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Talk with a session's memory. /forget and /revert also clear the conversation so far."""
-    session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
-    conversation = _Conversation(session, max_new_tokens)
+    session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
+    conversation = _Conversation(session, max_new_tokens, phrase)
     note(f"Session {name!r}, writes in force: {len(session.ids())}. {HELP}")
     out.stderr = json  # then standard output holds only the turns, at the end
     try:
@@ -57,8 +59,8 @@ def _next_line() -> str | None:
 
 
 class _Conversation:
-    def __init__(self, session: "Session", max_new_tokens: int) -> None:
-        self.session, self.max_new_tokens = session, max_new_tokens
+    def __init__(self, session: "Session", max_new_tokens: int, phrase: bool) -> None:
+        self.session, self.max_new_tokens, self.phrase = session, max_new_tokens, phrase
         self.messages: list[dict[str, str]] = []
         self.recalled: set[str] = set()  # the writes that `messages` may quote
         self.turns: list[dict[str, Any]] = []
@@ -84,9 +86,14 @@ class _Conversation:
         if self.recalled.difference(self.session.ids()):  # erased by another process
             self._clear()
         answer = self.session.ask(
-            question, self.max_new_tokens, history=self.messages, on_text=lambda text: say(text, end="")
+            question,
+            self.max_new_tokens,
+            history=self.messages,
+            phrase=self.phrase,
+            on_text=lambda text: say(text, end=""),
         )
         say("")
+        note_origin(self.session, answer)
         self.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer.text}]
         del self.messages[:-_KEPT_MESSAGES]
         self.recalled.update(answer.write_ids)

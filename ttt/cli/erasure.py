@@ -57,7 +57,9 @@ def forget(
         )
 
     if replay and receipt.stale:
-        live = open_session(store, name, model, (device, dtype, attention), create=False)
+        live = open_session(
+            store, name, model, models.Setup(device=device, dtype=dtype, attention=attention), create=False
+        )
         receipt = live.forget(target, cascade=cascade, branches=branches, replay=True)
     else:
         receipt = session.forget(target, cascade=cascade, branches=branches)

@@ -1,7 +1,9 @@
 """The session commands that load a model."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,34 +11,52 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.output import Json, note, print_json, say
+from ttt.cli.options import bundled
+from ttt.cli.output import Encoding, Json, err, note, print_json, progress_bar, say
 from ttt.cli.timeline import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.errors import ConfigError, InputError
+from ttt.sessions.texts import told
 from ttt.sessions.timeline import require_text
 from ttt.storage import NOW, NotFoundError, Write
 
 if TYPE_CHECKING:
-    from ttt.sessions.session import Session
+    from ttt.io.sources import Contents
+    from ttt.records.recorder import Progress
+    from ttt.sessions.session import Answer, Session
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[str | None, typer.Option(help=f"By default the session's own; for a new one, {DEFAULT_MODEL}.")]
 Text = Annotated[str | None, typer.Argument(help="The text, unless --file gives it.")]
-File = Annotated[Path | None, typer.Option(help="Plain text, Markdown, or a chat log in JSON or JSON Lines.")]
+File = Annotated[Path | None, typer.Option(help="Plain text, Markdown, HTML, CSV, or a chat log in JSON (Lines).")]
 Source = Annotated[str | None, typer.Option(help="Where the text came from. By default the file's name.")]
 KeepText = Annotated[
     bool | None, typer.Option("--keep-text/--no-keep-text", help="By default as when created. Not encryption.")
 ]
-NewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
+NewTokens = Annotated[
+    int | None, typer.Option(min=1, help="The longest answer. By default a recitation is whole, and others end at 64.")
+]
+Phrase = Annotated[bool, typer.Option("--phrase", help="Recite the best few, then answer in the model's own words.")]
+Encoder = Annotated[
+    str | None, typer.Option(help="The sentence encoder that selects: a name, a folder, or none. Or $TTT_ENCODER.")
+]
 Complete = Annotated[bool, typer.Option("--complete", help="Continue it as plain text instead.")]
-Placement = tuple[str, models.Precision, str]
+
+_WRITTEN = {"records": "Remembered", "chained": "Read", "document": "Absorbed"}
+
+
+@dataclass
+class SessionSetup(models.Setup):
+    """For a command that writes or selects passages or sections."""
+
+    encoder: Encoder = None
 
 
 def open_session(
     store: Path,
     name: str,
     model: str | None,
-    where: Placement,
+    setup: models.Setup,
     *,
     create: bool,
     keep_text: bool | None = None,
@@ -44,6 +64,7 @@ def open_session(
 ) -> "Session":
     """Whatever can be refused without the model is refused before it loads."""
     opened, binding = open_store(store), {}
+    opened.encoder = setup.encoder if isinstance(setup, SessionSetup) else None
     try:
         history = opened.session(name)
     except NotFoundError:
@@ -53,109 +74,173 @@ def open_session(
         binding = history.binding
         for point in points:
             history.ids(at=point)
-    return opened.session(name, *load_for(name, binding, model, where), keep_text=keep_text)
+    return opened.session(name, *load_for(name, binding, model, setup), keep_text=keep_text)
 
 
-def load_for(name: str, binding: dict[str, Any], model: str | None, where: Placement) -> tuple[Any, Any]:
+def load_for(name: str, binding: dict[str, Any], model: str | None, setup: models.Setup) -> tuple[Any, Any]:
     """The patched model and the tokenizer for a session's binding, which is empty if the session is new."""
     if model is None and binding and not binding["model"]:
         raise ConfigError(f"Session {name!r} was made with a model that had no name. Save it, and pass --model.")
     source = model or binding.get("model") or DEFAULT_MODEL
-    revision = {"revision": binding["revision"]} if model is None and binding.get("revision") else {}
-
-    models.quieten()
-    config = _settings(source, binding.get("settings"), revision)
-    loaded = models.load_patched(source, config, models.placement(*where) | revision)
-    return loaded, ttt.load_tokenizer(source, **revision)
+    revision = binding.get("revision") if model is None else None
+    config = setup.settings(source, binding.get("settings"), revision)
+    return setup.load(source, config, revision=revision), ttt.load_tokenizer(source, revision=revision)
 
 
-def _settings(source: str, stored: dict[str, Any] | None, revision: dict[str, str]) -> ttt.TTTConfig:
-    """The session's settings if the checkpoint can take them. Else its own, which the session then refuses."""
-    from ttt.modeling.loading import load_config
+def _given(text: str | None, file: Path | None, encoding: str | None) -> "Contents":
+    """What a command is to write: its argument, or what its file says."""
+    from ttt.io.sources import Contents, read_source
 
-    if stored is None:
-        return models.settings_for(source)
-    checkpoint = load_config(source, **revision)
-    if stored["rule"] == "ridge":
-        fits = max(stored["layers"]) < checkpoint.num_hidden_layers
-    else:
-        fits = set(stored["layers"]) <= set(getattr(checkpoint, "ttt_layers", ()))
-    return ttt.TTTConfig(**stored) if fits else models.settings_for(source)
-
-
-def _given(text: str | None, file: Path | None, source: str | None) -> tuple[str, str | None]:
-    if (text is None) == (file is None):
+    if file is not None and text is None:
+        return read_source(file, encoding)
+    if file is not None or text is None:
         raise InputError("Give either a text or --file, and not both.")
-    if file is None:
-        return require_text(text), source
-    from ttt.io.sources import read_source
+    return Contents([text := require_text(text)], text, {})
 
-    return require_text(read_source(file).text), source or file.name
+
+@contextmanager
+def writing(session: "Session", description: str) -> Iterator["Progress"]:
+    """Gives a write's `on_progress`, which draws a bar once there is a second step. Ctrl-C says what was kept."""
+    before, bar = {write.id for write in session.log(all=True)}, progress_bar()
+    task, shown = bar.add_task(description), 0
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal shown
+        bar.update(task, completed=done, total=total)
+        if done < total and err.is_terminal:
+            bar.start()
+        elif done < total and 10 * done // total > shown:  # a log gets a line for each tenth
+            shown = 10 * done // total
+            note(f"{description}: {done:,} of {total:,}.")
+
+    try:
+        yield on_progress
+    except KeyboardInterrupt:
+        kept = [write.id for write in session.log(all=True) if write.id not in before]
+        note(
+            f"Interrupted. It was kept whole, as {kept[-1]}." if kept else "Interrupted. Nothing of this text was kept."
+        )
+        raise typer.Exit(130) from None
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def print_written(write: Write) -> None:
     if write.quarantined:
         say(f"The source is untrusted, so {write.id} is in quarantine. It has no effect until `ttt approve`.")
         return
-    say(f"{'Remembered' if write.kind == 'records' else 'Read'} {write.tokens:,} tokens as {write.id}.")
+    sections = f" in {count:,} section{'s' * (count > 1)}" if (count := write.meta.get("sections")) else ""
+    say(f"{_WRITTEN[write.kind]} {write.tokens:,} tokens{sections} as {write.id}.")
     if write.meta.get("unwritten"):
-        say(f"The last {write.meta['unwritten']:,} were not written: the learned rule writes whole chunks only.")
+        say(f"The last {write.meta['unwritten']:,} were not written: this rule writes whole chunks only.")
 
 
-def _write_command(method: str, summary: str) -> Callable[..., None]:
-    """The command for a session's `remember` or `read`, which take the same options."""
-
-    def command(
-        name: Name,
-        text: Text = None,
-        file: File = None,
-        source: Source = None,
-        keep_text: KeepText = None,
-        store: Folder = DEFAULT_STORE,
-        model: Model = None,
-        device: models.Device = "auto",
-        dtype: models.Dtype = models.Precision.auto,
-        attention: models.Attention = "auto",
-        json: Json = False,
-    ) -> None:
-        text, source = _given(text, file, source)
-        session = open_session(store, name, model, (device, dtype, attention), create=True, keep_text=keep_text)
-        write = getattr(session, method)(text, source=source)
-        print_json(write.to_json()) if json else print_written(write)
-
-    command.__name__, command.__doc__ = method, summary
-    return command
+def note_origin(session: "Session", answer: "Answer") -> None:
+    """Tell the user where a reply came from, and above all when it is not from memory."""
+    reads = set(session.loaded.journal.ids("chained"))
+    if any(id not in reads for id in answer.write_ids):
+        origin = f"from {', '.join(answer.write_ids)}"
+    elif answer.write_ids:
+        origin = f"not from memory: no passage fits; the model was adapted by {', '.join(answer.write_ids)}"
+    else:
+        origin = "not from memory: nothing fits, so no memory was used"
+    sys.stdout.flush()
+    note(f"({origin}{'; cut short by --max-new-tokens' if answer.finish_reason == 'length' else ''})")
 
 
-remember = _write_command("remember", "Write facts to a session's memory, to be recalled from the weights alone.")
-read = _write_command("read", "Adapt a session to a long text, on top of what it has read. For facts, use `remember`.")
+@bundled
+def remember(
+    name: Name,
+    setup: SessionSetup,
+    text: Text = None,
+    file: File = None,
+    encoding: Encoding = None,
+    source: Source = None,
+    keep_text: KeepText = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Write messages or notes to a session's memory, to be recited from the weights alone."""
+    contents = _given(text, file, encoding)
+    messages = told(contents.passages)
+    session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
+    with writing(session, "Tokens remembered") as on_progress:
+        write = session.remember(messages, source=source or (file and file.name), on_progress=on_progress)
+    print_json(write.to_json() | {"left_out": contents.left_out}) if json else print_written(write)
 
 
+@bundled
+def absorb(
+    name: Name,
+    setup: SessionSetup,
+    text: Text = None,
+    file: File = None,
+    encoding: Encoding = None,
+    source: Source = None,
+    keep_text: KeepText = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Distil a document into a session's weights, to answer questions about it in the model's own words."""
+    contents = _given(text, file, encoding)
+    text = require_text(contents.text)
+    session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
+    with writing(session, "Sections absorbed") as on_progress:
+        write = session.absorb(text, source=source or (file and file.name), on_progress=on_progress)
+    print_json(write.to_json() | {"left_out": contents.left_out}) if json else print_written(write)
+
+
+@bundled
+def read(
+    name: Name,
+    setup: models.Setup,
+    text: Text = None,
+    file: File = None,
+    encoding: Encoding = None,
+    source: Source = None,
+    keep_text: KeepText = None,
+    store: Folder = DEFAULT_STORE,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Adapt a session to a long text, on top of what it has read. For facts, use `remember`."""
+    contents = _given(text, file, encoding)
+    text = require_text(contents.text)
+    session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
+    with writing(session, "Tokens read"):
+        write = session.read(text, source=source or (file and file.name))
+    print_json(write.to_json() | {"left_out": contents.left_out}) if json else print_written(write)
+
+
+@bundled
 def ask(
     name: Name,
     question: Annotated[str, typer.Argument(help="Goes through the model's chat template.")],
-    max_new_tokens: NewTokens = 64,
+    setup: SessionSetup,
+    max_new_tokens: NewTokens = None,
     complete: Complete = False,
+    phrase: Phrase = False,
     at: At = NOW,
-    records: Annotated[int, typer.Option(min=1, help="Go on to related records, up to this many in all.")] = 1,
+    records: Annotated[int, typer.Option(min=1, help="Recite up to this many passages.")] = 1,
+    write: Annotated[list[str] | None, typer.Option(metavar="ID", help="Answer from this write. Repeatable.")] = None,
     new: Annotated[bool, typer.Option("--new", help="Accept a session that does not exist, as empty.")] = False,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
-    """Ask with a session's memory. No stored text enters the prompt, and nothing is written."""
+    """Ask with a session's memory. No stored text is read, and nothing is written."""
     require_text(question, "question")
-    session = open_session(store, name, model, (device, dtype, attention), create=new, points=[at])
-    answer = (session.complete if complete else session.ask)(question, max_new_tokens, at=at, records=records)
+    session = open_session(store, name, model, setup, create=new, points=[at])
+    respond = session.complete if complete else session.ask
+    answer = respond(question, max_new_tokens, at=at, records=records, phrase=phrase, writes=write or None)
     if json:
         print_json(answer.to_json())
     else:
         say(answer.text)
-        sys.stdout.flush()
-        note(f"(from {', '.join(answer.write_ids)})" if answer.write_ids else "(no memory was used)")
+        note_origin(session, answer)
 
 
-COMMANDS = (remember, read, ask)
+COMMANDS = (remember, absorb, read, ask)

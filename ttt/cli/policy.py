@@ -79,7 +79,9 @@ def approve(
     """Put a quarantined write in force. To reject one, forget it."""
     session = open_store(store).session(name)
     if any(write.id == write_id and write.kind == "chained" for write in session.quarantine()):
-        session = open_session(store, name, model, (device, dtype, attention), create=False)
+        session = open_session(
+            store, name, model, models.Setup(device=device, dtype=dtype, attention=attention), create=False
+        )
     write = session.approve(write_id)
     print_json(write.to_json()) if json else say(f"Approved {write.id}. It is now the newest write in force.")
 

@@ -57,7 +57,9 @@ def export(
         print_json({"format": form, "out": str(out), "warning": WARNING}) if json else say(f"Wrote {out}. {WARNING}")
         return
     files.require_new(out.expanduser())
-    session = open_session(store, name, model, (device, dtype, attention), create=False, points=[at])
+    session = open_session(
+        store, name, model, models.Setup(device=device, dtype=dtype, attention=attention), create=False, points=[at]
+    )
     if form == Format.lora:
         result = ttt.export_adapter(session, out, rank=rank, at=at, samples=samples, prior_tokens=prior_tokens)
     else:

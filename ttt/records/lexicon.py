@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ttt.modeling.hooks import Probe, probing
-from ttt.modeling.patching import device_of, materialised, patch_of
-from ttt.modeling.prior import Prior
+from ttt.modeling.parts import hidden_states, output_embeddings
+from ttt.modeling.patching import patch_of
+from ttt.modeling.probes import Probe, probing
+from ttt.modeling.readout import predictions
+from ttt.rules.prior import Prior
 
 _DEPTH = 0.8  # late enough to steer the next token, early enough for the model to have its say
 _HEADROOM = 4.5  # a prompt's keys match a record's only in part, and read only that part of its values
@@ -31,7 +33,7 @@ class Lexicon:
 
     def directions(self, lm: Any, ids: Tensor) -> Tensor:
         """For each token, the unit vector [n, d] in the residual stream that raises its logit."""
-        return F.normalize((_embeddings(lm, ids) - self.centre) @ self.whitening, dim=-1)
+        return F.normalize((output_embeddings(lm, ids) - self.centre) @ self.whitening, dim=-1)
 
     def to_bytes(self) -> bytes:
         return safetensors.torch.save(vars(self))
@@ -43,8 +45,8 @@ class Lexicon:
     @classmethod
     def measure(cls, lm: Any, prior: Prior) -> "Lexicon":
         every = torch.arange(lm.config.vocab_size)
-        centre = sum(_embeddings(lm, ids).sum(0) for ids in every.split(8192)) / every.new_tensor(len(every))
-        centred = (_embeddings(lm, ids) - centre for ids in every.split(8192))
+        centre = sum(output_embeddings(lm, ids).sum(0) for ids in every.split(8192)) / every.new_tensor(len(every))
+        centred = (output_embeddings(lm, ids) - centre for ids in every.split(8192))
         spread, axes = torch.linalg.eigh(torch.stack([rows.mT @ rows for rows in centred]).sum(0))
         whitening = (axes * (spread / spread.mean() + 1).rsqrt()) @ axes.mT
         rarity = -prior.frequencies.clamp(min=1e-9).log()
@@ -52,23 +54,16 @@ class Lexicon:
         return cls(rarity, centre, whitening.contiguous(), torch.tensor(strength))
 
 
-def _embeddings(lm: Any, ids: Tensor) -> Tensor:
-    """The gradient of each token's logit along the direct path, through the final norm's gain."""
-    with materialised(lm.lm_head), materialised(lm.model.norm):
-        rows = lm.lm_head.weight[ids.to(lm.lm_head.weight.device)]
-        return rows.detach().float().cpu() * lm.model.norm.weight.detach().float().cpu()
-
-
 def _median_strength(lm: Any, lexicon: Lexicon) -> float:
     """Bisect for the length at which half of some random tokens become the prediction, after random text."""
     generator, layer = torch.Generator().manual_seed(0), record_layer(lm)
     text = torch.multinomial((-lexicon.rarity).exp(), 96, replacement=True, generator=generator)
     wanted = torch.randint(lm.config.vocab_size, text.shape, generator=generator)
-    directions, ids = lexicon.directions(lm, wanted), text.to(device_of(lm.get_input_embeddings()))[None]
+    directions = lexicon.directions(lm, wanted)
     low, high = math.log(1e-3), math.log(2e4)
     for _ in range(8):
         middle = (low + high) / 2
         with probing(Probe(offsets={layer: math.exp(middle) * directions})):
-            predicted = lm.lm_head(lm.model(input_ids=ids, use_cache=False)[0][0]).argmax(-1).cpu()
+            predicted = predictions(lm, hidden_states(lm, text[None])[0])
         low, high = (low, middle) if (predicted == wanted).float().mean() >= 0.5 else (middle, high)
     return math.exp(high)

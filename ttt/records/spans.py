@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import islice
 
 MAX_SPAN = 300  # characters
 _MIN_PIECE = 60  # no cut of a long span leaves less than this on either side
@@ -56,6 +57,14 @@ def split_spans(text: str) -> list[str]:
         for sentence in _sentences(item)
         for span in _pieces(sentence)
     ]
+
+
+def sentence_ranges(text: str) -> Iterator[tuple[int, int]]:
+    """Where each of `split_spans(text)` starts and ends in the text."""
+    solid = (place for place, character in enumerate(text) if not character.isspace())
+    for span in split_spans(text):
+        if places := list(islice(solid, len("".join(span.split())))):
+            yield places[0], places[-1] + 1
 
 
 def _paragraphs(text: str) -> Iterator[list[str]]:

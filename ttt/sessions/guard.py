@@ -9,11 +9,16 @@ from torch import Tensor
 from ttt.drift import Drift, base_norm
 from ttt.errors import ConfigError
 from ttt.modeling.patching import own_pass
-from ttt.records.recalling import recall
-from ttt.records.records import Recorder, Records
-from ttt.records.selection import Index
+from ttt.sessions.memory import Memory
 from ttt.sessions.policy import Hook, Policy, PolicyError, Proposal
+from ttt.sessions.questions import Question
 from ttt.storage import Journal
+
+
+def selected_drift(drift: Drift, memory: Memory) -> float:
+    """The drift when each of the probe's prompts gets the Δ that the memory gives it."""
+    deltas = {prompt: memory.plan(Question(prompt, False, 1)).deltas() for prompt in drift.prompts}
+    return drift.of_each({prompt: own for prompt, own in deltas.items() if own})
 
 
 class Guard:
@@ -41,14 +46,12 @@ class Guard:
             self._refuse(proposal, "quarantine", "its source is untrusted, and a read cannot wait without its text")
         return quarantine
 
-    def check_records(self, proposal: Proposal, recorder: Recorder, records: Records) -> None:
-        """Records do harm only where they get past the gate, so each of the probe's prompts is put to them."""
+    def check_selected(self, proposal: Proposal, alone: Memory) -> None:
+        """Records and documents do harm only where they are selected, so each probe is put to the write alone."""
         if (limit := self.policy.max_drift) is None:
             return
         with own_pass(self._lm):
-            index, prompts = Index({"": records}), self._drift.prompts
-            found = {prompt: recall(index, recorder, prompt, ids, False) for prompt, ids in prompts.items()}
-            drift = self._drift.of_each({key: {recorder.layer: own.delta} for key, own in found.items() if own})
+            drift = selected_drift(self._drift, alone)
         if not drift <= limit:  # a loss that overflowed is NaN
             self._refuse_drift(proposal, drift, limit)
 

@@ -1,53 +1,116 @@
-"""The records in force, held in memory between answers."""
+"""A session's journal on a loaded model: what its writes add up to, at any point of its history."""
 
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
-from ttt.records.records import Records
-from ttt.records.selection import Index
+from ttt.documents import sections
+from ttt.documents.absorbing import Absorber
+from ttt.errors import ConfigError
+from ttt.modeling.patching import own_pass, patch_of
+from ttt.records import records
+from ttt.records.recorder import Recorder
+from ttt.records.selector import Selector
+from ttt.sessions.binding import binding_of, require_same
+from ttt.sessions.chain import Chain
+from ttt.sessions.library import Library
+from ttt.sessions.memory import Memory
 from ttt.sessions.residency import Residency
-from ttt.storage import Journal
+from ttt.sessions.sources import Source, StoredPassages, StoredSections, TextPassages, released_sentences
+from ttt.sessions.statistics import Statistics
+from ttt.storage import NOW, Journal, NotFoundError, Point, StaleError
+
+Result = TypeVar("Result")
+_ATTEMPTS = 3
 
 
-@dataclass(frozen=True)
-class _Held:
-    records: dict[str, Records] = field(default_factory=dict)
-    index: Index | None = None
-    revision: str | None = None  # at which the index was last up to date
-    size: int = 0
+class LoadedSession:
+    """It holds the index and the reads' Δ between answers, and lets go of what is erased."""
 
+    def __init__(
+        self,
+        journal: Journal,
+        lm: Any,
+        tokenizer: Any,
+        statistics: Statistics,
+        residency: Residency,
+        encoder: str | None,
+    ) -> None:
+        self.journal, self.lm, self.tokenizer, self.statistics = journal, lm, tokenizer, statistics
+        self.chain = Chain(journal, lm, lambda: statistics.prior(journal, lm), residency)
+        self.new_selector = partial(Selector, encoder, hashlib.sha256(ascii(journal.name).encode()).hexdigest()[:16])
+        self._residency, self._encoder, self._patch = residency, encoder, patch_of(lm)
+        self._recorder: Recorder | None = None  # keeps the one that the store's sessions share alive
+        self.drop()
 
-class LoadedRecords:
-    def __init__(self, journal: Journal, residency: Residency) -> None:
-        self._journal, self._residency = journal, residency
-        self._held = _Held()  # replaced whole, so that `drop` needs no lock
+    def relative(self, name: str) -> "LoadedSession":
+        """Another session of the store, on the same model."""
+        journal = self.journal.relative(name)
+        return LoadedSession(journal, self.lm, self.tokenizer, self.statistics, self._residency, self._encoder)
 
-    def get(self, id: str) -> Records:
-        return self._held.records.get(id) or Records.from_bytes(self._journal.payload(id))
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The block in which to call anything that runs the model."""
+        if getattr(self.lm, "_ttt", None) is not self._patch:
+            raise ConfigError("The model was unpatched after this session was opened. Open it again.")
+        given = binding_of(self.lm, self.tokenizer)
+        require_same(self.journal.name, self.journal.binding, given)  # adapters can be switched
+        with own_pass(self.lm):
+            yield
+        self._residency.use(self, self.library.nbytes())
 
-    def index(self) -> Index | None:
-        """Of the records in force. Call it under the journal's lock."""
-        held = self._held
-        if (revision := self._journal.revision()) != held.revision:
-            ids = self._journal.ids("records")
-            if held.index is not None and ids == list(held.records):
-                held = _Held(held.records, held.index, revision, held.size)
-            else:
-                # First let go, as a load may fail.
-                self._held = held = _Held({id: kept for id in ids if (kept := held.records.get(id))})
-                records = {id: held.records.get(id) or self.get(id) for id in ids}
-                index = Index(dict(records)) if ids else None
-                held = _Held(records, index, revision, index.nbytes() if index else 0)
-            self._held = held
-        self._residency.use(self, held.size)
-        return held.index
+    def despite_erasure(self, work: Callable[[], Result]) -> Result:
+        """Do work that reads writes with no lock held, and do it again if one of them was erased meanwhile."""
+        for _ in range(_ATTEMPTS):
+            revision = self.journal.revision()
+            try:
+                return work()
+            except NotFoundError:
+                if revision == self.journal.revision():
+                    raise
+        raise StaleError(f"Writes of session {self.journal.name!r} were erased while this was reading them. Try again.")
 
-    def release(self, erased: list[str]) -> None:
-        """Drop these writes. The index is built again when a prompt next needs it."""
-        records = self._held.records
-        if found := records.keys() & erased:
-            for id in found:
-                records.pop(id, None)
-            self._held = _Held(records)
+    def recorder(self) -> Recorder:
+        self._recorder = recorder = self.statistics.recorder(self.journal, self.lm, self.tokenizer)
+        return recorder
+
+    def absorber(self) -> Absorber:
+        return Absorber(self.lm, self.tokenizer, self.statistics.document_prior(self.journal, self.lm, self.tokenizer))
+
+    def at(self, point: Point = NOW) -> Memory:
+        """It loads no record and no section. Looking at another point than the present stores nothing."""
+        if point != NOW:
+            with self.journal.lock():
+                point = self.journal.resolve(point)
+                reads, ids = self.journal.ids("chained", point), list(self.journal.changes((), point)[0])
+            return Memory(self.lm, self.tokenizer, self.library, ids, reads, self.chain.weights(reads).deltas, point)
+        self.chain.current()  # any replay happens here, outside the lock
+        with self.journal.lock():
+            (reads, weights), (revision, ids) = self.chain.current(), self._in_force
+            if revision != self.journal.revision():
+                before, ids = ids, list(self.journal.changes(())[0])
+                self.release(list(set(before).difference(ids)))
+                self._in_force = self.journal.revision(), ids
+            return Memory(self.lm, self.tokenizer, self.library, ids, reads, weights.deltas, self.journal.point())
+
+    def alone(self, source: Source) -> Memory:
+        """A memory of nothing but a write that is not yet stored."""
+        return Memory(self.lm, self.tokenizer, Library(lambda id: source, self.recorder, self.new_selector), [""])
 
     def drop(self) -> None:
-        self._held = _Held()
+        self.library = Library(self._open, self.recorder, self.new_selector)
+        self._in_force: tuple[str | None, list[str]] = None, []  # the records and documents, as of this revision
+
+    def release(self, erased: list[str]) -> None:
+        if self.library.holds(erased) and not self.library.release(erased):
+            self.drop()
+
+    def _open(self, id: str) -> Source:
+        meta = self.journal.meta(id)
+        if "sections" in meta:
+            return StoredSections(self.journal, id, partial(sections.split, self.tokenizer))
+        if meta["algorithm"] < records.VERSION:
+            return TextPassages(self.recorder, released_sentences(self.journal, id, self.recorder()))
+        return StoredPassages(self.journal, id, self.recorder)

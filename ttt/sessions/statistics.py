@@ -3,41 +3,44 @@
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
-from ttt.modeling.prior import Prior, prior_of
+from ttt.documents import prior as documents
+from ttt.modeling.prior import prior_of
 from ttt.records.lexicon import Lexicon
-from ttt.sessions.portable import shared_keys
-from ttt.storage import Folder, Journal, Kind
+from ttt.records.recorder import Recorder
+from ttt.rules.prior import Prior
+from ttt.storage import Folder, Journal
+from ttt.storage.shared import key_of
 
-Measured = TypeVar("Measured", Prior, Lexicon)
+DOCUMENT_PRIOR = "document prior"
+Measured = TypeVar("Measured", Prior, Lexicon, documents.DocumentPrior)
 
 
 class Statistics:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._loaded: dict[str, Any] = {}
+        self._recorders: WeakValueDictionary[tuple[int, ...], Recorder] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def prior(self, journal: Journal, lm: Any) -> Prior:
-        binding = journal.binding
-        kind: Kind | None = None if binding["settings"]["rule"] == "ridge" else "records"  # the writes that use it
-        return self._shared(
-            binding["prior"],
-            Prior,
-            lambda: prior_of(lm),
-            lambda: journal.ids(kind),
-        )
+        return self._shared(journal, "prior", Prior, lambda: prior_of(lm))
 
-    def lexicon(self, journal: Journal, lm: Any) -> Lexicon:
-        prior, key = self.prior(journal, lm), shared_keys(journal.binding)[1]
-        return self._shared(key, Lexicon, lambda: Lexicon.measure(lm, prior), lambda: journal.ids("records"))
+    def document_prior(self, journal: Journal, lm: Any, tokenizer: Any) -> documents.DocumentPrior:
+        return self._shared(journal, DOCUMENT_PRIOR, documents.DocumentPrior, lambda: documents.prior_of(lm, tokenizer))
 
-    def _shared(
-        self, key: str, kind: type[Measured], measure: Callable[[], Measured], users: Callable[[], list[str]]
-    ) -> Measured:
+    def recorder(self, journal: Journal, lm: Any, tokenizer: Any) -> Recorder:
+        """The sessions of one model share it, as it has a table of the whole vocabulary."""
+        prior = self.prior(journal, lm)
+        parts = lm, tokenizer, prior, self._shared(journal, "lexicon", Lexicon, lambda: Lexicon.measure(lm, prior))
+        return self._recorders.setdefault(tuple(map(id, parts)), Recorder(*parts))
+
+    def _shared(self, journal: Journal, name: str, kind: type[Measured], measure: Callable[[], Measured]) -> Measured:
         """A file that writes depend on is never measured again: it could come out differently."""
+        key = key_of(journal.binding, name)
         if key not in self._loaded or not self._folder.has_shared(key):
-            make = None if users() else lambda: measure().to_bytes()
+            make = None if journal.depends_on(key) else lambda: measure().to_bytes()
             with self._lock:
                 self._loaded[key] = kind.from_bytes(self._folder.shared(key, make))
         return self._loaded[key]

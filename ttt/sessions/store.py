@@ -24,11 +24,19 @@ class Store:
 
     With `keep_text=False`, sessions opened here keep no text, unless a session or a write asks for it.
     They hold about `max_memory` bytes of tensors between them; those used longest ago load theirs again.
+    `encoder` names the sentence encoder that selects, in place of `$TTT_ENCODER` or the default; "none" uses none.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, keep_text: bool = True, max_memory: int = MAX_MEMORY) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        keep_text: bool = True,
+        max_memory: int = MAX_MEMORY,
+        encoder: str | None = None,
+    ) -> None:
         self._folder, self._residency = Folder(folder), Residency(max_memory)
-        self.path, self.keep_text = self._folder.path, keep_text
+        self.path, self.keep_text, self.encoder = self._folder.path, keep_text, encoder
         self._statistics: Statistics | None = None
 
     def sessions(self) -> list[str]:
@@ -63,6 +71,7 @@ class Store:
 
         from ttt.modeling.families import causal_lm
         from ttt.sessions.binding import binding_of, require_same
+        from ttt.sessions.loaded import LoadedSession
         from ttt.sessions.session import Session
         from ttt.sessions.statistics import Statistics
 
@@ -73,7 +82,8 @@ class Store:
         if keep_text is None and not self.keep_text:
             keep_text = False
         self._statistics = self._statistics or Statistics(self._folder)
-        return Session(journal, lm, tokenizer, self._statistics, keep_text, hook, self._residency)
+        loaded = LoadedSession(journal, lm, tokenizer, self._statistics, self._residency, self.encoder)
+        return Session(loaded, keep_text, hook)
 
     def delete(self, name: str, *, branches: bool = False) -> Receipt:
         """Erase a session and all that it holds; with `branches`, also the copies of its writes in other sessions.

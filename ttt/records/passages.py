@@ -1,0 +1,52 @@
+"""Split a text into passages, the units that are selected and recited. Each is a stretch of the text as it stands."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from ttt.records.spans import sentence_ranges
+from ttt.tokens import plain_ids
+
+LONGEST = 128  # tokens of a message or a paragraph that stays whole
+_PIECE = 64  # tokens to aim for where one must be cut: about three sentences, so most pronouns keep their subject
+_TOKEN_CHARACTERS = 32  # a text of more characters than this to a token need not be tokenised to be too long
+
+# A list, a table or code belongs to the paragraph before it, and so does whatever follows a colon.
+_PARAGRAPH_BREAK = re.compile(r"(?<=[^\s:：])[^\S\n]*+\n[^\S\n]*+\n\s*+(?![-*+•] |\d{1,3}[.)] |\||```)")
+_BLANK_LINE = re.compile(r"\n[^\S\n]*+\n")
+_LINE_AFTER_A_STOP = re.compile(r"(?<=[.!?。！？])[^\S\n]*+\n")
+
+
+def split_passages(tokenizer: Any, texts: str | Sequence[str]) -> list[str]:
+    """The distinct passages of a text, or of several messages, in order. A repeated one takes its last place."""
+    sizes: dict[str, int] = {}
+
+    def size(text: str) -> int:
+        if len(text) > LONGEST * _TOKEN_CHARACTERS:
+            return LONGEST + 1
+        if text not in sizes:
+            sizes[text] = len(plain_ids(tokenizer, text))
+        return sizes[text]
+
+    cuts = _PARAGRAPH_BREAK, _BLANK_LINE, _LINE_AFTER_A_STOP
+    passages = [each for text in ([texts] if isinstance(texts, str) else texts) for each in _cut(text, cuts, size)]
+    return list(dict.fromkeys(reversed(passages)))[::-1]
+
+
+def _cut(text: str, cuts: Sequence[re.Pattern[str]], size: Callable[[str], int]) -> Iterator[str]:
+    """The text if it is short enough. Otherwise its parts at the strongest kind of break, and so on down."""
+    if not (text := text.strip()):
+        return
+    if size(text) <= LONGEST:
+        yield text
+    elif cuts:
+        for part in cuts[0].split(text):
+            yield from _cut(part, cuts[1:], size)
+    else:
+        starts, filled = [0], 0
+        for start, end in sentence_ranges(text):
+            if (filled := filled + (own := size(text[start:end]))) > _PIECE and start:
+                starts.append(start)
+                filled = own
+        yield from (text[start:end].strip() for start, end in pairwise([*starts, len(text)]))

@@ -1,0 +1,61 @@
+"""A token's value: the direction in the residual stream that makes the model say that token next."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ttt.modeling.parts import output_embeddings
+from ttt.modeling.readout import as_hidden, margins, predictions
+from ttt.records.lexicon import Lexicon
+
+_CLEAR = 8.0  # nats by which a value's token should win: it then survives sampling
+_STEPS = (0.4, 0.4, 0.2, 0.2, 0.1, 0.1)  # by which a value that does not is turned away from its rival
+_SKETCH = 32  # this many of a value's entries tell it from every other token's
+_SAME = 0.995  # the cosine of a value with itself after rounding is above this
+
+
+class Values:
+    """Call it inside `own_pass`."""
+
+    def __init__(self, lm: Any, lexicon: Lexicon) -> None:
+        self._lm, self._lexicon = lm, lexicon
+
+    def of(self, ids: Tensor) -> Tensor:
+        """Unit vectors [n, d]. Nearly every token wins along its whitened output embedding; the others are mended."""
+        plain = self.from_directions(self._lexicon.directions(self._lm, ids))
+        values = plain.clone()
+        leads, rivals = margins(self._lm, as_hidden(self._lm, values), ids)
+        for step in _STEPS:
+            if not len(weak := (leads < _CLEAR).nonzero()[:, 0]):
+                break
+            away = output_embeddings(self._lm, ids[weak]) - output_embeddings(self._lm, rivals[weak])
+            turned = F.normalize(values[weak] + step * F.normalize(away, dim=-1), dim=-1)
+            lead, rival = margins(self._lm, as_hidden(self._lm, turned), ids[weak])
+            better = lead > leads[weak]
+            rows = weak[better]
+            values[rows], leads[rows], rivals[rows] = turned[better], lead[better], rival[better]
+        # A value that barely wins even so stays plain, so that `spell` can still look it up.
+        return torch.where(leads[:, None] > _CLEAR / 32, values, plain)
+
+    def from_directions(self, directions: Tensor) -> Tensor:
+        """The plain values for the lexicon's directions, which the records of formats 1 and 2 hold."""
+        return F.normalize(directions.float() @ self._lexicon.whitening, dim=-1)
+
+    def spell(self, values: Tensor) -> Tensor:
+        """The token that each value [n, d] stands for. It takes no pass of the model."""
+        sketches, places = values[:, :_SKETCH].unique(dim=0, return_inverse=True)
+        nearest = [(part @ self._sketches.mT).max(-1) for part in F.normalize(sketches, dim=-1).split(256)]
+        cosines, ids = (torch.cat(column)[places] for column in zip(*nearest, strict=True))
+        if (mended := cosines < _SAME).any():
+            ids[mended] = predictions(self._lm, as_hidden(self._lm, values[mended]))
+        return ids
+
+    @cached_property
+    def _sketches(self) -> Tensor:
+        lexicon, every = self._lexicon, torch.arange(self._lm.config.vocab_size)
+        projection = lexicon.whitening @ lexicon.whitening[:, :_SKETCH]
+        rows = [(output_embeddings(self._lm, ids) - lexicon.centre) @ projection for ids in every.split(8192)]
+        return F.normalize(torch.cat(rows), dim=-1)
