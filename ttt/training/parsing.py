@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ttt.io.settings import MAX_DEPTH, checked, listed, read_settings, read_value
-from ttt.io.settings import no_such_key as no_such_key
 from ttt.training.recipe import Recipe, require
 
 _SOURCE_LISTS = ("sources", "held_out")

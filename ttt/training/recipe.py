@@ -1,53 +1,15 @@
 """Every setting of a training run, with its default and its limits. docs/training.md describes them."""
 
-import math
-import re
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ttt.errors import ConfigError
 from ttt.io.settings import Listed
+from ttt.training.values import SWITCH, Amount, Chunk, Count, Fraction, Length, Rows, Tokens, Untyped, Whole
 
 SHARDED_ENGINES = ("fsdp2", "zero2", "zero3")
-MAX_TOKENS, MAX_ROWS = 2**22, 2**16
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def _guessed(value: Any) -> Any:
-    """For settings that have no declared type: each text that spells a number or a truth value, as one."""
-    if isinstance(value, dict):
-        return {key: _guessed(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_guessed(inner) for inner in value]
-    for kind in (int, float) if isinstance(value, str) else ():
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(number := kind(value)):
-                return number
-    return _TRUTHS.get(str(value).lower(), value)
-
-
-def _section(value: Any) -> Any:
-    """`lora: true` takes the section's defaults, and `lora: false` leaves it out."""
-    is_on = _TRUTHS.get(str(value).lower())
-    return value if is_on is None else {} if is_on else None
-
-
-def _exponent(value: Any) -> Any:
-    """`steps: 1e3` is a whole number."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value) else value
-
-
-_WHOLE, _SWITCH = BeforeValidator(_exponent), BeforeValidator(_section)
-Whole = Annotated[int, Field(ge=0, lt=2**32), _WHOLE]
-Count = Annotated[int, Field(ge=1, lt=2**32), _WHOLE]
-Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS), _WHOLE]
-Rows = Annotated[int, Field(ge=1, le=MAX_ROWS), _WHOLE]
-Amount = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Untyped = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else _guessed(given))]
 
 
 def require(holds: object, message: str) -> None:
@@ -69,7 +31,7 @@ class FastWeights:
     """What is None comes from the base's own fast weights, or else from `TTTConfig`."""
 
     layers: Listed[int] | None = None
-    chunk: Annotated[int, Field(ge=1, le=MAX_TOKENS), _WHOLE] | None = None
+    chunk: Chunk | None = None
     lr: Amount | None = None
     target: Literal["hidden_states", "input_embed"] | None = None
     proj: bool | None = None
@@ -141,9 +103,9 @@ class Data:
     sources: Sources = field(default_factory=list)
     held_out: Sources = field(default_factory=list)  # by default the start of each source
     held_out_rows: Rows = 16
-    length: Annotated[int, Field(ge=2, le=MAX_TOKENS), _WHOLE] = 4096
+    length: Length = 4096
     min_length: Whole = 0
-    recall: Annotated[Recall | None, _SWITCH] = None
+    recall: Annotated[Recall | None, SWITCH] = None
 
     def __post_init__(self) -> None:
         require(
@@ -165,10 +127,8 @@ class Recipe:
     mode: Literal["scratch", "continued", "fast_weights"]
     model: Model
     data: Data
-    fast_weights: Annotated[FastWeights | None, _SWITCH] = field(
-        default_factory=FastWeights
-    )  # None trains the baseline
-    lora: Annotated[Lora | None, _SWITCH] = None
+    fast_weights: Annotated[FastWeights | None, SWITCH] = field(default_factory=FastWeights)  # None trains the baseline
+    lora: Annotated[Lora | None, SWITCH] = None
     window: Tokens | None = None  # bound attention as `Stream` does
 
     steps: Whole = 1000
@@ -196,7 +156,7 @@ class Recipe:
     eval_every: Whole = 500
     save_every: Whole = 500
     keep: Count = 2
-    wandb: Annotated[str | None, _SWITCH] = None  # the project
+    wandb: Annotated[str | None, SWITCH] = None  # the project
 
     plugins: list[str] = field(default_factory=list)  # files or modules that register rules
     decay_ratio: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the steps over which the rate falls
