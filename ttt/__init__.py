@@ -19,6 +19,7 @@ from ttt.rules import Chunk, Rule, register_rule
 if TYPE_CHECKING:
     from ttt.audit.blame import blame
     from ttt.audit.diff import diff
+    from ttt.audit.documents import export_document
     from ttt.audit.merging import export_adapter, export_merged
     from ttt.audit.replay import verify_replay
     from ttt.audit.report import write_report
@@ -58,6 +59,7 @@ _LAZY = {
     "diff": "ttt.audit.diff",
     "encode": "ttt.tokens",
     "export_adapter": "ttt.audit.merging",
+    "export_document": "ttt.audit.documents",
     "export_merged": "ttt.audit.merging",
     "is_patched": "ttt.modeling.patching",
     "learning": "ttt.tracing",
@@ -101,6 +103,7 @@ __all__ = [
     "diff",
     "encode",
     "export_adapter",
+    "export_document",
     "export_merged",
     "is_patched",
     "learning",

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import ttt
+from tests.documents.texts import FERRY, MILL
 from tests.helpers import SLIDING, YARN, assert_identical, assert_match, byte_tokenizer, learned, ridge, stock, tokens
 from ttt.documents import prior
 from ttt.documents.absorbing import MAX_MERGED_TOKENS, Absorber
@@ -11,8 +12,6 @@ from ttt.documents.solving import reduced_rank_ridge
 from ttt.modeling.layerwise import LayerwisePass
 from ttt.modeling.probes import Probe, probing
 from ttt.prompts import chat_ids
-
-MILL, FERRY = "The mill at Orr burned down in 1921, after a storm.", "Ferries leave Skail on Tuesdays, unless it snows."
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("qwen3", SLIDING), ("qwen3", YARN)])

@@ -15,7 +15,7 @@ from ttt.audit.adapters import Adapter, require_format, require_no_adapter
 from ttt.audit.cost import Cost, measure
 from ttt.config import is_count
 from ttt.drift import Drift
-from ttt.errors import ConfigError, InputError, UnsupportedError
+from ttt.errors import ConfigError, InputError, TTTWarning, UnsupportedError
 from ttt.modeling.parts import input_device, is_fast_parameter, projection_name
 from ttt.modeling.probes import Probe, probing
 from ttt.rules.delta import Factors
@@ -110,7 +110,17 @@ def _merged(
         raise ConfigError(f"`prior_tokens` must be a whole number, at least 1; got {prior_tokens!r}.")
     require_no_adapter(loaded.lm)
     if not (merged := (memory := loaded.at(at)).merged(prior_tokens)):
-        raise InputError(f"Session {loaded.journal.name!r} has no writes in force there, so there is no Δ to export.")
+        raise InputError(
+            f"Session {loaded.journal.name!r} has nothing remembered or read there, so there is no Δ to export. "
+            "An absorbed document is exported by itself, with --write ID or `export_document`."
+        )
+    if documents := loaded.journal.ids("document", at):
+        warnings.warn(
+            f"This export leaves out the absorbed documents ({', '.join(documents)}). "
+            "Export each by itself, with --write ID or `export_document`.",
+            TTTWarning,
+            stacklevel=3,
+        )
     return memory, merged
 
 

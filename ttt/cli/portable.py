@@ -8,15 +8,18 @@ import typer
 
 import ttt
 from ttt.cli import models
-from ttt.cli.memory import Model, load_for, open_session
+from ttt.cli.memory import Model, SessionSetup, load_for, open_session, writing
+from ttt.cli.options import bundled
 from ttt.cli.output import Json, print_json, print_table, say
 from ttt.cli.timeline import DEFAULT_STORE, At, Folder, Name, open_store
 from ttt.errors import ConfigError
+from ttt.extras import require_extra
 from ttt.sessions.portable import checked_binding
 from ttt.storage import NOW, Archive, BindingError, files
 from ttt.storage.archive import MAX_BYTES
 
 if TYPE_CHECKING:
+    from ttt.audit.documents import DocumentExport
     from ttt.audit.merging import Export
 
 WARNING = "An export is beyond the reach of `forget`: what it holds stays there until you delete it."
@@ -25,29 +28,47 @@ WARNING = "An export is beyond the reach of `forget`: what it holds stays there 
 class Format(StrEnum):
     session = "session"
     lora = "lora"
+    gguf = "gguf"
     merged = "merged"
 
 
+@bundled
 def export(
     name: Name,
-    out: Annotated[Path, typer.Option(help="A new file for a session; else a new folder.")],
+    setup: SessionSetup,
+    out: Annotated[
+        Path | None, typer.Option(help="A new file or folder. A document's is by default named by its content.")
+    ] = None,
     form: Annotated[
-        Format, typer.Option("--format", help="The whole session; a PEFT adapter; or a plain checkpoint.")
+        Format,
+        typer.Option("--format", help="The whole session; an adapter for PEFT or for llama.cpp; a plain checkpoint."),
     ] = Format.session,
+    write: Annotated[str | None, typer.Option(help="Only this absorbed document, as an adapter.")] = None,
     rank: Annotated[int | None, typer.Option(min=1, help="The adapter's rank. By default full, and exact.")] = None,
     at: At = NOW,
     samples: Annotated[int, typer.Option(min=0, help="Sentences on which to measure what merging costs.")] = 32,
     prior_tokens: Annotated[int, typer.Option(min=1, help="More gives less drift and less recall. Try 10000.")] = 1,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
-    """Export a whole session as one file, or its merged Δ as a LoRA adapter or a checkpoint."""
-    if rank is not None and form != Format.lora:
-        raise ConfigError("--rank is an adapter's. Add --format lora, or leave it out.")
+    """Export a whole session as one file, a document as an adapter, or the merged Δ as an adapter or a checkpoint."""
+    if form not in (Format.lora, Format.gguf) and (given := "--write" if write is not None else rank and "--rank"):
+        raise ConfigError(f"{given} is for an adapter. Add --format lora or gguf, or leave it out.")
+    if form == Format.gguf:
+        require_extra("gguf", "gguf", "A GGUF adapter")
+    if out is not None and form != Format.session:
+        files.require_new(out.expanduser(), folder=form != Format.gguf)
+    if write is not None:
+        if (rank, at, prior_tokens) != (None, NOW, 1):
+            raise ConfigError("--rank, --at and --prior-tokens are for the merged Δ. Leave them out with --write.")
+        session = open_session(store, name, model, setup, create=False, points=[write])
+        with writing(session, "Solving each layer") as on_progress:
+            document = ttt.export_document(session, write, out, format=form, on_progress=on_progress)
+        print_json({"format": form, "warning": WARNING} | document.to_json()) if json else _print_document(document)
+        return
+    if out is None:
+        raise ConfigError("Say where to write it, with --out.")
     if form == Format.session:
         if prior_tokens != 1:
             raise ConfigError("--prior-tokens is for a merged Δ. Add --format lora or merged, or leave it out.")
@@ -56,15 +77,23 @@ def export(
         open_store(store).session(name).export(out)
         print_json({"format": form, "out": str(out), "warning": WARNING}) if json else say(f"Wrote {out}. {WARNING}")
         return
-    files.require_new(out.expanduser())
-    session = open_session(
-        store, name, model, models.Setup(device=device, dtype=dtype, attention=attention), create=False, points=[at]
-    )
-    if form == Format.lora:
-        result = ttt.export_adapter(session, out, rank=rank, at=at, samples=samples, prior_tokens=prior_tokens)
-    else:
+    session = open_session(store, name, model, setup, create=False, points=[at])
+    if form == Format.merged:
         result = ttt.export_merged(session, out, at=at, samples=samples, prior_tokens=prior_tokens)
+    else:
+        result = ttt.export_adapter(
+            session, out, rank=rank, at=at, samples=samples, prior_tokens=prior_tokens, format=form
+        )
     print_json({"format": form, "warning": WARNING} | result.to_json()) if json else _print_export(result)
+
+
+def _print_document(result: "DocumentExport") -> None:
+    from ttt.documents.drift import PLACES
+
+    say(f"Wrote {result.out}, of rank {result.rank}. Serve it under the name {result.name}.")
+    say("An engine applies it to every prompt that asks for it. This is the rise in loss on unrelated text:")
+    print_table(["The text", "Drift (nats)"], [[PLACES[place], f"{rise:+.3f}"] for place, rise in result.drift.items()])
+    say(WARNING)
 
 
 def _print_export(result: "Export") -> None:
@@ -84,8 +113,10 @@ def _print_export(result: "Export") -> None:
     say(WARNING)
 
 
+@bundled
 def import_(
     file: Annotated[Path, typer.Argument(help="What `ttt export` wrote.")],
+    setup: models.Setup,
     name: Annotated[str | None, typer.Option(help="By default the name that it was exported with.")] = None,
     max_gib: Annotated[int, typer.Option(min=1, help="Refuse a file that unpacks to more.")] = MAX_BYTES // 2**30,
     store: Folder = DEFAULT_STORE,
@@ -94,8 +125,8 @@ def import_(
 ) -> None:
     """Add an exported session to the store. It never overwrites one."""
     opened, archive = open_store(store), Archive(file, max_gib * 2**30)
-    binding, where = checked_binding(archive), ("cpu", models.Precision.auto, "auto")
-    loaded = (None, None) if model is None else load_for(archive.history.name, binding, model, where)
+    binding = checked_binding(archive)
+    loaded = (None, None) if model is None else load_for(archive.history.name, binding, model, setup)
     try:
         session = opened.session(opened.import_session(archive, name, *loaded))
     except BindingError:
