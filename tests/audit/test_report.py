@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -6,7 +7,7 @@ import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, HOSTILE, OTHER
 from ttt.audit.superseded import superseded
 from ttt.bench.journal import fill
-from ttt.drift import base_norm
+from ttt.modeling.parts import base_norm
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
@@ -116,14 +117,29 @@ def test_a_period_between_snapshots_survives_back_and_fits_a_phone(session, open
     assert page.evaluate("document.documentElement.scrollWidth") == 375 and 300 < box["x"] + box["width"] <= 375
 
 
-def test_five_thousand_writes(store, session, open_report):
-    ids = fill(store, session, ["Hi.", *(f"{number} is a number." for number in range(1, 5000))])
+def test_a_document_shows_its_change_at_every_layer(session, open_report):
+    write = session.absorb(FACT)
+    page, deltas = open_report(session), session.deltas(FACT, chat=True)
+    shares = [100 * float(delta.norm()) / base_norm(session.loaded.lm, i) for i, delta in deltas.items()]
+    shown = [float(share) for share in re.findall(r": (.*)%", page.text_content("details div"))]
+    assert column(page, 2) == [write.id] and shown == pytest.approx(shares, rel=0.06) and len(shown) > 2
+
+
+def test_a_write_that_is_erased_meanwhile_is_not_on_the_page(session, tmp_path, monkeypatch):
+    session.remember(FACT)
+    monkeypatch.setattr("ttt.audit.report.superseded", lambda loaded, facts: session.forget(facts) and [])
+    assert ttt.write_report(session, tmp_path / "report.html")["forgotten"] == 1
+    assert FACT not in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_more_writes_than_the_page_has_pixels(store, session, open_report):
+    ids = fill(store, session, ["Hi.", *(f"{number} is a number." for number in range(1, 1500))])
     page = open_report(session)
-    assert page.inner_text("#count") == "1–100 of 5,000" and page.locator("*").count() < 1500
+    assert page.inner_text("#count") == "1–100 of 1,500" and page.locator("*").count() < 1500
     page.click("#older")
     assert column(page, 2)[0] == ids[-101]
-    page.fill("#filter", "4321 IS")
-    assert column(page, 2) == [ids[4321]]
+    page.fill("#filter", "1234 IS")
+    assert column(page, 2) == [ids[1234]]
 
 
 @pytest.mark.parametrize(

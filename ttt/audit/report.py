@@ -11,10 +11,11 @@ from typing import Any
 from ttt.audit.superseded import superseded
 from ttt.errors import InputError
 from ttt.modeling.parts import base_norm
+from ttt.rules.delta import Factors
 from ttt.sessions.loaded import LoadedSession
 from ttt.sessions.receipts import AS_TYPED
 from ttt.sessions.session import Session, loaded_of
-from ttt.storage import CLEAN, Write, files
+from ttt.storage import CLEAN, NotFoundError, Write, files
 from ttt.writers import Weights
 
 SHOWN_CHARACTERS = 4000  # of each text
@@ -25,6 +26,10 @@ def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, An
     """Write the page, and return its counts. It holds the session's texts, and `forget` cannot reach it."""
     loaded, path = loaded_of(session), require_page(file)
     loaded.journal.require_outside(path)
+    return loaded.despite_erasure(lambda: _write(session, loaded, path))
+
+
+def _write(session: Session, loaded: LoadedSession, path: Path) -> dict[str, Any]:
     with loaded.journal.lock():
         writes, revision = session.log(all=True), loaded.journal.revision()
         parts: dict[str, list[Any]] = {
@@ -48,6 +53,8 @@ def write_report(session: Session, file: str | os.PathLike[str]) -> dict[str, An
         "unchecked": [write.id for write in facts if write.text is None],
     } | {key: [item.to_json() for item in items] for key, items in parts.items()}
     with loaded.journal.exporting(path) as partial:
+        if session.tombstones() != parts["forgotten"]:
+            raise NotFoundError("A write was erased while the report was being made. Try again.")
         files.write(partial, _page(data).encode())
     counts = {key: len(data[key]) for key in ("writes", "superseded", *parts)}
     return {"out": str(path)} | counts | {"unchecked": data["unchecked"]}
@@ -82,8 +89,14 @@ def _selected_norms(loaded: LoadedSession, ids: list[str]) -> dict[str, dict[int
         with loaded.journal.lock():  # once for many, as taking it checks the journal
             for id in ids[start : start + _BATCH]:
                 for layer, delta in (item for deltas in memory.unit_deltas(id) for item in deltas.items()):
-                    norms[id][layer] = max(norms[id].get(layer, 0.0), float(delta.dense().norm()))
+                    norms[id][layer] = max(norms[id].get(layer, 0.0), _norm(delta))
     return norms
+
+
+def _norm(delta: Factors) -> float:
+    """From the two small Gram matrices, as the dense Δ of every layer of every section would take minutes."""
+    values, keys = delta.values.double(), delta.keys.double()
+    return float(((values @ values.mT) * (keys @ keys.mT)).sum().clamp(min=0).sqrt())
 
 
 def _described(write: Write, change: dict[int, float]) -> dict[str, Any]:

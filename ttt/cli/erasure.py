@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ttt.cli import models
+from ttt.cli import models, options
 from ttt.cli.memory import Model, open_session
 from ttt.cli.output import Json, note, print_json, say
 from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, Yes, confirm, describe, open_store
@@ -18,8 +18,10 @@ from ttt.storage.names import suggestion
 Branches = Annotated[bool, typer.Option("--branches", help="Also erase the copies in its branches and its origin.")]
 
 
+@options.bundled
 def forget(
     name: Name,
+    setup: models.Setup,
     ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Ids from `ttt log`.")] = None,
     matching: Annotated[str | None, typer.Option(metavar="TEXT", help="Writes that hold this, in any case.")] = None,
     source: Annotated[str | None, typer.Option(help="Writes from exactly this source.")] = None,
@@ -31,9 +33,6 @@ def forget(
     replay: Annotated[bool, typer.Option("--replay", help="Load the model, and replay later reads now.")] = False,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Erase writes everywhere, as if never made: by id, or all that pass every filter, after a preview."""
@@ -57,9 +56,7 @@ def forget(
         )
 
     if replay and receipt.stale:
-        live = open_session(
-            store, name, model, models.Setup(device=device, dtype=dtype, attention=attention), create=False
-        )
+        live = open_session(store, name, model, setup, create=False)
         receipt = live.forget(target, cascade=cascade, branches=branches, replay=True)
     else:
         receipt = session.forget(target, cascade=cascade, branches=branches)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ttt.cli import models
+from ttt.cli import models, options
 from ttt.cli.memory import Model, open_session
 from ttt.cli.output import Json, print_json, say
 from ttt.cli.timeline import DEFAULT_STORE, Folder, Name, Yes, confirm, open_store
@@ -16,8 +16,10 @@ from ttt.sessions.timeline import SessionHistory
 Patterns = list[str] | None
 
 
+@options.bundled
 def policy(
     name: Name,
+    setup: models.Setup,
     max_tokens: Annotated[int | None, typer.Option(help="Refuse a longer write.")] = None,
     max_delta: Annotated[float | None, typer.Option(help="Keep the reads' Δ under this share of W₀.")] = None,
     max_drift: Annotated[float | None, typer.Option(help="Refuse this rise in loss on a probe text. Try 0.01.")] = None,
@@ -44,7 +46,7 @@ def policy(
     wanted, opened = Policy(**changes), open_store(store)
     session: SessionHistory
     if creating := new and name not in opened.sessions():
-        session = open_session(store, name, model, ("cpu", models.Precision.auto, "auto"), create=True)
+        session = open_session(store, name, model, setup, create=True)
     else:
         session = opened.session(name)
     if retention_days is not None and not yes:
@@ -66,22 +68,19 @@ def _patterns(given: Patterns) -> Patterns:
     return [pattern for pattern in given if pattern] if given else None
 
 
+@options.bundled
 def approve(
     name: Name,
     write_id: Annotated[str, typer.Argument(metavar="ID", help="A quarantined write's id, from `ttt log`.")],
+    setup: models.Setup,
     store: Folder = DEFAULT_STORE,
     model: Model = None,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
     """Put a quarantined write in force. To reject one, forget it."""
     session = open_store(store).session(name)
     if any(write.id == write_id and write.kind == "chained" for write in session.quarantine()):
-        session = open_session(
-            store, name, model, models.Setup(device=device, dtype=dtype, attention=attention), create=False
-        )
+        session = open_session(store, name, model, setup, create=False)
     write = session.approve(write_id)
     print_json(write.to_json()) if json else say(f"Approved {write.id}. It is now the newest write in force.")
 

@@ -11,7 +11,6 @@ from ttt.sessions.policy import Policy
 from ttt.storage import Archive, Folder, StoreError, shared
 
 _BINDING = {"model": str, "weights": str, "tokenizer": str, "settings": dict, "prior": str, "keep_text": bool}
-shared_keys = shared.keys_of
 
 
 def checked_binding(archive: Archive) -> dict[str, Any]:

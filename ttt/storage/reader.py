@@ -87,6 +87,11 @@ class JournalReader:
                 return history.chain(point)
             return [id for id in history.in_force(point) if kind in (None, history.nodes[id].kind)]
 
+    def selectable(self, at: Point = NOW) -> list[str]:
+        """The ids of the records and documents in force, oldest first. They change only when `revision` does."""
+        with self._open() as history:
+            return [id for id in self.ids(at=at) if history.nodes[id].kind != "chained"]
+
     def changes(self, held: Collection[str], at: Point = NOW) -> tuple[dict[str, Kind], list[str]]:
         """What a holder of these records and documents must add, oldest first and with their kinds, and remove.
 

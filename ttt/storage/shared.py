@@ -18,11 +18,6 @@ def key_of(binding: Json, name: str) -> str:
     return binding["prior"] if name == "prior" else f"{name} of {binding['prior']}"
 
 
-def keys_of(binding: Json) -> tuple[str, str]:
-    """The keys of a session's prior and of its lexicon."""
-    return key_of(binding, "prior"), key_of(binding, "lexicon")
-
-
 def needed_by(history: History) -> list[str]:
     """The keys of the files without which the session's writes cannot be used."""
     if "prior" not in history.binding:
