@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import ROOT
 from tests.training.conftest import private_datasets  # noqa: F401
 from tests.training.helpers import documents, write_recipe
+from tests.training.test_plugins import PLUGIN
 
 
 @pytest.fixture
@@ -49,6 +50,14 @@ def test_each_mode_is_opened_by_the_other_commands(cli, recipe, tmp_path, settin
     job = "--tasks", "niah_single_1", "--lengths", 768, "--samples", 1, "--arms", "learned,learned-off"
     rows = cli("eval", "ruler", "--model", trained, *job, "--out", "job", "--json").json()["rows"]
     assert {(row["arm"], row["samples"]) for row in rows} == {("learned", 1), ("learned-off", 1)}
+
+
+def test_a_plugins_rule_by_flags(cli, recipe, tmp_path):
+    (tmp_path / "gated.py").write_text(PLUGIN)
+    flags = "--plugin", "gated.py", "--rule", "gated", "--option", "decay=0.5", "--option", "layers=1,2"
+    plan = cli("train", recipe, *flags, "--dry-run", "--json").json()["fast_weights"]
+    assert (plan["ttt_rule"], plan["ttt_options"], plan["ttt_layers"]) == ("gated", {"decay": 0.5}, [1, 2])
+    assert cli("train", recipe, "--option", "decay").fails_with("KEY=VALUE")
 
 
 def test_a_dry_run(cli, recipe, tmp_path):

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +14,9 @@ import typer
 
 from ttt import training
 from ttt.cli import models
+from ttt.cli.options import parse_numbers
 from ttt.cli.output import Encoding, Json, note, print_json, print_table, say
-from ttt.errors import ConfigError
+from ttt.errors import ConfigError, is_out_of_memory
 
 
 def train(
@@ -30,10 +31,15 @@ def train(
     ranks: Annotated[int | None, typer.Option(min=1, help="With --dry-run: how many processes to plan for.")] = None,
     local_rank: Annotated[int | None, typer.Option("--local_rank", hidden=True)] = None,  # from DeepSpeed's launcher
     encoding: Encoding = None,
+    plugin: models.Plugin = None,
+    rule: Annotated[str | None, typer.Option(help="A rule that has modules, in place of the recipe's.")] = None,
+    option: models.Option = None,
     json: Json = False,
 ) -> None:
-    """Train the learned rule: from scratch, with all weights, or with the base frozen."""
-    recipe = training.read_recipe(config, [*(overrides or ()), *(["resume=true"] if resume else ())], encoding)
+    """Train a rule's fast weights: from scratch, with all weights, or with the base frozen."""
+    flags = [*(["resume=true"] if resume else ()), *([f"fast_weights.rule={rule}"] if rule else ())]
+    recipe = training.read_recipe(config, [*(overrides or ()), *flags, *map(_as_override, option or ())], encoding)
+    recipe = replace(recipe, plugins=[*recipe.plugins, *(plugin or ())])
     if ranks is not None and not dry_run:
         raise ConfigError("--ranks is for --dry-run. To train on several processes, use a launcher in train/.")
 
@@ -45,7 +51,7 @@ def train(
         try:
             result = training.dry_run(recipe, ranks) if dry_run else training.train(recipe)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            if not is_out_of_memory(error):
                 raise
             raise ConfigError(
                 "Out of memory. Lower `micro_batch_size` or `data.length`, set `gradient_checkpointing=true`, "
@@ -70,17 +76,29 @@ def convert(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint of `ttt train`.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     dtype: Annotated[models.Precision, typer.Option(help="auto: as it was saved.")] = models.Precision.auto,
+    plugin: models.Plugin = None,
     json: Json = False,
 ) -> None:
     """Write a checkpoint whole, with its base and any LoRA merged in, in the format of the paper's authors."""
     from ttt.training import converting
 
     models.quieten()
+    models.RuleChoice(plugin)  # which loads the plugins
     converting.convert(checkpoint, out, dtype.value)
     if json:
         print_json({"checkpoint": str(out)})
     else:
         say(f"Wrote {out}")
+
+
+def _as_override(option: str) -> str:
+    key, equals, value = option.partition("=")
+    if not equals:
+        raise ConfigError(f"--option must be KEY=VALUE, such as lr=0.5; got {option[:80]!r}.")
+    if key == "layers":
+        value = str(parse_numbers("layers", value))
+    section = "fast_weights" if key in ("lr", "chunk", "layers") else "fast_weights.options"
+    return f"{section}.{key}={'null' if value.lower() == 'none' else value}"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Train the learned rule: `train(read_recipe("configs/tiny-recall.yaml"))`, or `dry_run` to check a recipe first."""
+"""Train a rule's modules: `train(read_recipe("configs/tiny-recall.yaml"))`, or `dry_run` to check a recipe first."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from ttt.errors import LoadError, TTTError
 from ttt.modeling import overlay
+from ttt.modeling.parts import is_fast_parameter
 from ttt.training import state
 from ttt.training.engines import Setup
 from ttt.training.folder import RunFolder, read_json
@@ -60,6 +61,7 @@ class Checkpoints:
         self.folder, self.setup, self.lm, self.tokenizer = folder, setup, lm, tokenizer
         self.config = copy.deepcopy(lm.config)
         self.config.update({"architectures": [type(lm).__name__], "use_cache": True})
+        self.fast_tensors = set(filter(is_fast_parameter, lm.state_dict()))  # a rule's modules may have buffers
         self.is_overlay = folder.recipe.mode == "fast_weights"
         if self.is_overlay:
             base = Path(folder.recipe.model.base or "")
@@ -109,7 +111,8 @@ class Checkpoints:
 
     def _weights(self) -> dict[str, Any]:
         weights = state.named_weights(self.lm)
-        return {name: p for name, p in weights.items() if not self.is_overlay or ".ttt_" in name or ".lora_" in name}
+        kept = {n: p for n, p in weights.items() if not self.is_overlay or is_fast_parameter(n) or ".lora_" in n}
+        return kept | {name: buffer for name, buffer in self.lm.named_buffers() if name in self.fast_tensors}
 
     def _optimiser_file(self, trainer: Any) -> str:
         return f"resume/optimizer-{trainer.args.process_index if self.setup.is_sharded else 0}.safetensors"

@@ -2,11 +2,11 @@
 
 import json
 import os
-import tempfile
 import warnings
 from pathlib import Path
 
 from ttt.errors import ConfigError, LoadError, TTTWarning
+from ttt.io.atomic import appearing
 from ttt.modeling.loading import load, load_tokenizer
 from ttt.modeling.patching import config_of, is_patched
 from ttt.storage.files import names_in
@@ -18,19 +18,16 @@ def convert(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], dty
     if out.exists() and (not out.is_dir() or names_in(out)):
         raise ConfigError(f"{str(out)!r} already exists. Name a new folder.")
     model = load(checkpoint, dtype=dtype)
-    if not is_patched(model) or config_of(model).rule != "learned":
+    if not is_patched(model) or not config_of(model).make_rule().trained:
         raise LoadError(f"{os.fspath(checkpoint)!r} has no trained fast weights. Name a checkpoint of `ttt train`.")
     if config_of(model).clip is not None:
         warnings.warn("The authors' code ignores `ttt_clip`, so its writes will be larger.", TTTWarning, stacklevel=2)
     tokenizer = load_tokenizer(checkpoint)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
-            partial = Path(scratch, "model")
+        with appearing(out) as partial:
             model.save_pretrained(partial)
             tokenizer.save_pretrained(partial)
             _add_old_keys(partial)
-            partial.replace(out)
     except OSError as error:
         raise ConfigError(f"Cannot write {str(out)!r}: {error.strerror}. Name another folder.") from error
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ttt.modeling.parts import head_of
 from ttt.rules.delta import widen
 from ttt.training.rows import IGNORED
 
@@ -53,7 +54,7 @@ def scoring_head(lm: Any, labels: Tensor, scale: float, totals: Tensor) -> Itera
     The unscaled sum and the number of right guesses are added to `totals` [2]. It all happens in the
     head's own `forward`, because FSDP and ZeRO-3 hold its weight whole only there.
     """
-    head = lm.lm_head
+    head = head_of(lm)
 
     def forward(hidden: Tensor) -> Tensor:
         traced = torch.is_grad_enabled()

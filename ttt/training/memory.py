@@ -6,6 +6,8 @@ The terms follow what torch's memory tracker finds alive at that moment; tests/t
 from typing import Any
 
 from ttt.config import TTTConfig
+from ttt.modeling.parts import head_of
+from ttt.rules.base import AdditiveRule
 from ttt.training.engines import Setup
 from ttt.training.loss import LOGITS_AT_ONCE
 from ttt.training.models import add_fast_weights, skeleton
@@ -20,7 +22,7 @@ def estimate(recipe: Recipe, setup: Setup, model_config: Any, config: TTTConfig 
     if recipe.lora:
         wrapped = [m for name, m in lm.named_modules() if name.split(".")[-1] in recipe.lora.targets]
         trained += recipe.lora.rank * sum(m.in_features + m.out_features for m in wrapped)
-    depth, d, head = model_config.num_hidden_layers, model_config.hidden_size, lm.get_output_embeddings().weight
+    depth, d, head = model_config.num_hidden_layers, model_config.hidden_size, head_of(lm).weight
     narrow = 2 if setup.precision == "bf16" else 4  # bytes of an activation, or of a frozen weight
     trains_all, tokens = head.requires_grad, recipe.micro_batch_size * recipe.data.row_length // recipe.context_parallel
     under_autocast = trains_all and narrow == 2 and not setup.is_sharded
@@ -81,6 +83,6 @@ def _rule_bytes(recipe: Recipe, model_config: Any, config: TTTConfig, tokens: in
     """The targets and the values, and the Δs. A scan holds one of those, and a loop over the chunks all."""
     d, f = model_config.hidden_size, model_config.intermediate_size
     size = narrow * tokens * 3 * d + 4 * d * f * 2 * recipe.micro_batch_size * recipe.context_parallel
-    if config.clip is not None:
-        size += 4 * tokens * (f + d) + 8 * d * f * (tokens // config.chunk_size)
+    if not isinstance(rule := config.make_rule(), AdditiveRule) or rule.limit is not None:
+        size += 4 * tokens * (f + 3 * d) + 8 * d * f * (tokens // config.chunk_size)
     return size * (1 if recipe.gradient_checkpointing else len(config.layers or ()))

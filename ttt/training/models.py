@@ -3,7 +3,7 @@
 import copy
 import difflib
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from ttt.io.rows import read_rows
 from ttt.io.settings import no_such_key
 from ttt.modeling.families import require_family
 from ttt.modeling.loading import load, load_config, load_tokenizer, stored_settings
+from ttt.modeling.parts import is_fast_parameter, rule_modules
 from ttt.modeling.patching import is_patched, patch, unpatch
-from ttt.rules.learned import CONV_WIDTH
+from ttt.rules import PAPER_RULE
 from ttt.training.recipe import Lora, Model, Recipe, require
 
 _ROPE_KEYS = sorted({*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"})
@@ -88,34 +89,54 @@ def skeleton(model_config: Any) -> Any:
 
 
 def trained_settings(model_config: Any) -> TTTConfig | None:
-    """The settings of the learned fast weights that a base comes with, if it has any."""
+    """The settings of the trained fast weights that a base comes with, if it has any."""
     stored = stored_settings(model_config)
-    return stored if stored and stored.rule == "learned" else None
+    return stored if stored and stored.make_rule().trained else None
 
 
 def fast_weight_config(recipe: Recipe, model_config: Any) -> TTTConfig | None:
     """The recipe's settings, over those of a base that has trained fast weights."""
-    if recipe.fast_weights is None:
+    if (wanted := recipe.fast_weights) is None:
         return None
     trained = trained_settings(model_config)
-    given = {k: v for k, v in asdict(recipe.fast_weights).items() if k in asdict(TTTConfig()) and v is not None}
-    config = replace(trained or TTTConfig(), **given).for_depth(model_config.num_hidden_layers)
+    kept = asdict(trained) if trained and wanted.rule in (None, trained.rule) else {}
+    given = {k: v for k, v in asdict(wanted).items() if k in TTTConfig.__dataclass_fields__ and v is not None}
+    options = {"options": kept.get("options", {}) | wanted.options}
+    config = TTTConfig(**kept | given | options).for_depth(model_config.num_hidden_layers)
+    require(
+        config.make_rule().trained,
+        f"The {config.rule} rule has no modules, so there is nothing of it to train. It works on a stock model: "
+        f"try `ttt run --rule {config.rule}`.",
+    )
+    require(
+        config.rule == PAPER_RULE or (wanted.conv and wanted.init == "zero"),
+        f"`fast_weights.conv` and `fast_weights.init` are for the {PAPER_RULE} rule alone. With the {config.rule} "
+        "rule, set `fast_weights.conv=true` and `fast_weights.init=zero`.",
+    )
     if trained and recipe.model.base:
         require(
-            (config.layers, config.proj) == (trained.layers, trained.proj),
-            f"{recipe.model.base!r} has fast weights trained for layers {list(trained.layers or ())} with "
-            f"`proj: {trained.proj}`. Set `fast_weights.layers` and `fast_weights.proj` to those, or to null.",
+            _tensor_shapes(config, model_config) == _tensor_shapes(trained, model_config),
+            f"{recipe.model.base!r} has fast weights trained for layers {list(trained.layers or ())} by the "
+            f"{trained.rule} rule, and these settings would give it other modules. Leave `fast_weights.rule`, "
+            "`fast_weights.layers` and the rule's options as the base has them, or start from a stock model.",
         )
-    require(
-        recipe.mode != "fast_weights" or recipe.fast_weights.conv or config.proj or recipe.lora,
-        "With `conv` and `proj` off and the base frozen, nothing is left to train. Switch one of them on.",
-    )
     return config
 
 
+def _tensor_shapes(config: TTTConfig, model_config: Any) -> object:
+    with torch.device("meta"):
+        modules = config.make_rule().modules(model_config)
+    shapes = {(name, key): t.shape for name, module in modules.items() for key, t in module.state_dict().items()}
+    return config.rule, config.layers, shapes
+
+
 def tokenizer_for(model: Model) -> Any:
-    if model.tokenizer != "bytes":
-        return load_tokenizer(model.tokenizer or model.base or "", revision=None if model.tokenizer else model.revision)
+    if model.tokenizer == "bytes":
+        return byte_tokenizer()
+    return load_tokenizer(model.tokenizer or model.base or "", revision=None if model.tokenizer else model.revision)
+
+
+def byte_tokenizer() -> Any:
     names = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     inner = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -135,17 +156,21 @@ def starting_model(recipe: Recipe, model_config: Any, dtype: torch.dtype, attent
 @torch.no_grad()
 def add_fast_weights(lm: Any, recipe: Recipe, config: TTTConfig | None) -> None:
     """Patch by `config`, keep the fast weights that the model came with, and freeze what is not to be trained."""
-    trained = {name: parameter for name, parameter in lm.named_parameters() if ".ttt_" in name}
+    trained = {name: tensor for name, tensor in lm.state_dict().items() if is_fast_parameter(name)}
     if is_patched(lm):
         unpatch(lm)
     lm.requires_grad_(recipe.mode != "fast_weights")
     if config is None or recipe.fast_weights is None:
         return
-    for name, parameter in patch(lm, config).named_parameters():
-        if name in trained:
-            parameter.copy_(trained[name])
-        if ".ttt_conv" in name and not recipe.fast_weights.conv:
-            parameter.requires_grad_(False).zero_()[:, :, CONV_WIDTH // 2] = 1
+    patch(lm, config).load_state_dict(trained, strict=False)
+    for layer in () if recipe.fast_weights.conv else config.layers or ():
+        for kernel in rule_modules(lm, layer)["conv"].parameters():
+            kernel.requires_grad_(False).zero_()[:, :, kernel.shape[2] // 2] = 1
+    require(
+        recipe.lora or any(parameter.requires_grad for parameter in lm.parameters()),
+        "With these `fast_weights` and the base frozen, nothing is left to train. Switch on a part of the rule, "
+        "such as `conv` or `proj`.",
+    )
 
 
 def add_lora(lm: Any, lora: Lora) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ttt.errors import TTTWarning
+from ttt.modeling.parts import projection_name
 from ttt.training.checkpoints import Checkpoints, Progress
 from ttt.training.engines import engine_in_force
 from ttt.training.logs import Logs
@@ -119,7 +120,7 @@ class Monitor(TrainerCallback):
     def _log(self, logs: dict[str, float]) -> None:
         loss, _, norms = self.trainer.tally.totals()
         weights = named_weights(self.trainer.objective.lm)
-        sizes = {i: whole(weights[f"model.layers.{i}.mlp.down_proj.weight"]).float().norm().item() for i in norms}
+        sizes = {i: whole(weights[f"{projection_name(i)}.weight"]).float().norm().item() for i in norms}
         record = {
             "loss": loss / self.span.scored,
             "learning_rate": logs["learning_rate"],

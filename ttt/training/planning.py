@@ -10,6 +10,8 @@ from typing import Any
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError, InputError, LoadError, TTTWarning
 from ttt.modeling.past import has_fixed_rotation
+from ttt.rules import load_plugin
+from ttt.rules.base import AdditiveRule
 from ttt.training import models
 from ttt.training.engines import Setup, launched_ranks, require_runnable
 from ttt.training.files import find_files
@@ -29,11 +31,22 @@ def _warn(message: str) -> None:
     warnings.warn(message, TTTWarning, stacklevel=3)
 
 
+def load_plugins(recipe: Recipe) -> None:
+    for plugin in recipe.plugins:
+        load_plugin(plugin)
+
+
 def check_model(recipe: Recipe, model_config: Any) -> TTTConfig | None:
     """Refuse what does not fit this architecture. Return the fast weights' settings."""
     lm = models.skeleton(model_config)
     config, length = models.fast_weight_config(recipe, model_config), recipe.data.row_length
     if config is not None:
+        models.add_fast_weights(lm, recipe, config)
+        require(
+            isinstance(config.make_rule(), AdditiveRule) or (recipe.engine != "zero3" and recipe.context_parallel == 1),
+            f"ZeRO-3 and `context_parallel` need a rule with a scan, an `AdditiveRule`, and the {config.rule} rule "
+            "is not one. Set `context_parallel=1`, and choose fsdp2 or another `engine`.",
+        )
         require(
             length > config.chunk_size,
             f"A row of {length} tokens is no longer than one chunk ({config.chunk_size}), so no token would read a "
@@ -105,6 +118,7 @@ def dry_run(recipe: Recipe, ranks: int | None = None) -> dict[str, Any]:
     from the hub, is listed under "notes" and is not an error.
     """
     notes = []
+    load_plugins(recipe)
     ranks = ranks or _usual_ranks(recipe)
     recipe = recipe.shared_among(ranks)
     accumulation, setup = recipe.accumulation(ranks), Setup.of(recipe, ranks)

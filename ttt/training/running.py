@@ -33,6 +33,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
     After SIGTERM it saves the last complete step and returns early, with "stopped" true.
     """
+    planning.load_plugins(recipe)
     recipe = recipe.shared_among(engines.launched_ranks())
     setup = Setup.of(recipe, engines.launched_ranks())
     engines.require_runnable(recipe, setup)
