@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
+from ttt.bench.subjects import with_checkpointing
 from ttt.training import models, read_recipe
 from ttt.training.engines import Setup
 from ttt.training.memory import estimate
@@ -72,8 +73,7 @@ def estimated_and_traced(recipe):
     for parameter in lm.parameters():
         parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     if recipe.gradient_checkpointing:
-        enable = getattr(lm, "activation_checkpointing_enable", lm.gradient_checkpointing_enable)
-        enable({"use_reentrant": False})
+        with_checkpointing(lm)
 
     with ExitStack() as stack:
         stack.enter_context(patch("ttt.rules.scan._operands", lambda keys, values: values.dtype))  # as on a GPU

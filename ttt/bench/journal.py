@@ -2,9 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Callable, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, cycle
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ttt.sessions.session import Session
@@ -29,7 +32,7 @@ def history_operations(
     """
     operations: dict[str, dict[int, Callable[[], object]]] = {"snapshot": {}, "revert": {}, "forget": {}}
     for size in sizes:
-        store = Store(folder / str(size))
+        store = Store(folder / str(size), encoder="none")
         session = store.session(NAME, model, tokenizer)
         ids = fill(store, session, [f"{PROMPT} Oslo."] * size)
         if not fresh:
@@ -37,6 +40,21 @@ def history_operations(
         for name, call in _calls(store.path, ids, None if fresh else session, model, tokenizer).items():
             operations[name][size] = call
     return operations
+
+
+def processor_times(model: Any, tokenizer: Any, repeats: int) -> Iterator[dict[str, Any]]:
+    """Each operation's milliseconds at both `SIZES`, through a live session and through a newly opened one."""
+    for fresh in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, calls in history_operations(Path(folder), model, tokenizer, fresh=fresh).items():
+                seconds: dict[int, list[float]] = {size: [] for size in SIZES}
+                for size in SIZES * repeats:
+                    began = time.process_time()
+                    calls[size]()
+                    seconds[size].append(time.process_time() - began)
+                small, large = (1000 * median(seconds[size]) for size in SIZES)
+                first = [1000 * seconds[size][0] for size in SIZES]
+                yield {"name": name, "fresh": fresh, "ms": [small, large], "ratio": large / small, "first ms": first}
 
 
 def fill(store: Store, session: Session, texts: Sequence[str]) -> list[str]:
@@ -63,7 +81,7 @@ def _calls(
     path: Path, ids: list[str], live: Session | None, model: Any, tokenizer: Any
 ) -> dict[str, Callable[[], object]]:
     def session() -> Session:
-        return live or Store(path).session(NAME, model, tokenizer)
+        return live or Store(path, encoder="none").session(NAME, model, tokenizer)
 
     names, points, victims = count(), cycle(ids[-2:]), iter(ids)
     return {

@@ -8,54 +8,86 @@ from typing import Annotated, Any
 import typer
 
 import ttt
-from ttt.cli import jobs, models
+from ttt.cli import jobs, models, run
+from ttt.cli.options import bundled
 from ttt.cli.output import Json, note, print_json, print_table, say
-from ttt.cli.run import DEFAULT_MODEL
+from ttt.rules import PAPER_RULE, STOCK_RULE
 
-LEARNED = ("prefill", "decoding", "training-step", "training-memory")
-PRETRAINED = ("stream", "remember", "ask", "batch", "history")
+RANDOM = ("prefill", "decoding", "training-step", "training-memory")
+PRETRAINED = ("ask", "stream", "learning", "remember", "batch", "absorb", "history")
+HEADERS = ["ratio", "spread", "target", "ours", "baseline"]
 _QUICK_SCALE = 16
 
 
+@bundled
 def bench(
-    model: Annotated[str, typer.Option(help="The model for streams and sessions.")] = DEFAULT_MODEL,
-    only: Annotated[str | None, typer.Option(help=f"Among {', '.join(LEARNED + PRETRAINED)}.")] = None,
+    setup: models.Setup,
+    model: Annotated[str, typer.Option(help="The model for streams and sessions.")] = run.DEFAULT_MODEL,
+    only: Annotated[str | None, typer.Option(help=f"Among {', '.join(RANDOM + PRETRAINED)}.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, max=100, help="Pairs of runs for each figure.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Sizes of a sixteenth, only to see that it runs.")] = False,
-    device: models.Device = "auto",
-    dtype: models.Dtype = models.Precision.auto,
-    attention: models.Attention = "auto",
     json: Json = False,
 ) -> None:
-    """What the fast weights cost, as ratios to the plain model. It takes about half an hour on two cores."""
-    parts = list(LEARNED + PRETRAINED) if only is None else jobs.parse_names("--only", only, LEARNED + PRETRAINED)
+    """What the fast weights cost, as ratios to the plain model. It takes under 10 minutes on two cores."""
+    parts = list(RANDOM + PRETRAINED) if only is None else jobs.parse_names("--only", only, RANDOM + PRETRAINED)
 
     import torch
 
-    from ttt.bench.learned import LearnedBench
-    from ttt.bench.pretrained import PretrainedBench
-    from ttt.evaluation.decoding import without_cudnn_attention
-    from ttt.evaluation.provenance import machine
+    from ttt.bench.suite import PretrainedParts, RandomParts
+    from ttt.bench.timing import Timer
 
     models.quieten()
-    place, scale = models.placement(device, dtype, attention), _QUICK_SCALE if quick else 1
-    at, rows = torch.device(place["device_map"]), []
+    place, scale, rows = setup.place(), _QUICK_SCALE if quick else 1, []
+    timer, (trained, _) = Timer(torch.device(place["device_map"]), repeats), rules_of(setup)
     if wanted := [part for part in PRETRAINED if part in parts]:
-        lm, tokenizer = models.load_patched(model, models.settings_for(model), place), ttt.load_tokenizer(model)
-        with tempfile.TemporaryDirectory() as folder, without_cudnn_attention():
-            rows += _measure(PretrainedBench(lm, tokenizer, Path(folder), repeats, scale), wanted)
+        lm, tokenizer = setup.load(model), ttt.load_tokenizer(model)
+        with tempfile.TemporaryDirectory() as folder:
+            rows += _measure(PretrainedParts(timer, lm, tokenizer, Path(folder), scale), wanted)
         del lm
         gc.collect()  # or it would count in the first peak
-    learned = LearnedBench(at, getattr(torch, place["dtype"]), place["attn_implementation"], repeats, scale)
-    rows = _measure(learned, [part for part in LEARNED if part in parts]) + rows
-    environment = machine(at) | {"dtype": place["dtype"], "attention": place["attn_implementation"]}
+    random = RandomParts(timer, trained, getattr(torch, place["dtype"]), place["attn_implementation"], scale)
+    rows = _measure(random, [part for part in RANDOM if part in parts]) + rows
+    environment = environment_of(place)
     if json:
         print_json({"rows": rows, "model": model, "quick": quick, "environment": environment})
         return
-    print_table(["what", "ratio", "spread", "target", "ours", "baseline"], [_line(row) for row in rows])
+    print_table(["what", *HEADERS], [[row["name"], *cells(row)] for row in rows])
     for row in rows:
-        say(f"{row['name']}: {row['method']}; {row['repeats']} pairs.")
+        say(f"{row['name']}: {row['method']}; {row['repeats']} pair(s).")
     say(f"{environment['device']}, {place['dtype']}, {environment['threads']} threads.")
+
+
+def rules_of(choice: models.RuleChoice) -> tuple[ttt.TTTConfig, ttt.TTTConfig]:
+    """A rule with modules and one without. The user's takes the place of the default of its kind."""
+    chosen = choice.over(None)
+    return (chosen, ttt.TTTConfig(STOCK_RULE)) if chosen.make_rule().trained else (ttt.TTTConfig(PAPER_RULE), chosen)
+
+
+def environment_of(place: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    from ttt.evaluation.provenance import machine
+
+    return machine(torch.device(place["device_map"])) | {
+        "dtype": place["dtype"],
+        "attention": place["attn_implementation"],
+    }
+
+
+def cells(row: dict[str, Any]) -> list[str]:
+    """A measurement under `HEADERS`."""
+    target = f"≤ {row['at_most']:g}" if "at_most" in row else f"≥ {row['at_least']:g}" if "at_least" in row else ""
+
+    def amount(value: float, peak: int | None) -> str:
+        value, unit = (value / 1e9, "GB") if value >= 1e8 and row["unit"] == "bytes" else (value, row["unit"])
+        return (
+            (f"{value:,.0f}" if value >= 1000 else f"{value:.3g}")
+            + f" {unit}"
+            + (f", {peak / 1e9:.1f} GB" if peak else "")
+        )
+
+    amounts = amount(row["ours"], row.get("peak_bytes")), amount(row["baseline"], row.get("baseline_peak_bytes"))
+    return [f"{row['ratio']:.3f}", "{:.2f} to {:.2f}".format(*row["spread"]), target, *amounts]
 
 
 def _measure(suite: object, parts: list[str]) -> list[dict[str, Any]]:
@@ -65,17 +97,6 @@ def _measure(suite: object, parts: list[str]) -> list[dict[str, Any]]:
             note(f"{row['name']}: {row['ratio']:.3f}×")
             rows.append(row)
     return rows
-
-
-def _line(row: dict[str, Any]) -> list[str]:
-    target = f"≤ {row['at_most']:g}" if "at_most" in row else f"≥ {row['at_least']:g}" if "at_least" in row else ""
-    amounts = [
-        (f"{row[key]:,.0f}" if row[key] >= 1000 else f"{row[key]:.3g}")
-        + f" {row['unit']}"
-        + (f", {row[peak] / 1e9:.1f} GB" if peak in row else "")
-        for key, peak in (("ours", "peak_bytes"), ("baseline", "baseline_peak_bytes"))
-    ]
-    return [row["name"], f"{row['ratio']:.3f}", "{:.3f} to {:.3f}".format(*row["spread"]), target, *amounts]
 
 
 COMMANDS = (bench,)

@@ -7,15 +7,30 @@ from typing import Annotated, Any
 
 import typer
 
-from ttt.cli import audit, bench, chat, erasure, evaluate, memory, policy, portable, run, timeline, train
+from ttt.cli import (
+    audit,
+    bench,
+    chat,
+    check,
+    erasure,
+    evaluate,
+    measure,
+    memory,
+    policy,
+    portable,
+    run,
+    timeline,
+    train,
+)
 from ttt.cli.output import note, say
 from ttt.errors import TTTError, is_out_of_memory
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _module in (run, memory, chat, timeline, erasure, policy, audit, portable, train, bench):
+for _module in (run, memory, chat, timeline, erasure, policy, audit, portable, train, check, bench):
     for _command in _module.COMMANDS:
         app.command(_command.__name__.rstrip("_"))(_command)
 app.add_typer(evaluate.app, name="eval")
+app.add_typer(measure.app, name="measure")
 
 
 def _version(wanted: bool) -> None:
