@@ -1,9 +1,10 @@
 # The 256K column of the paper's table for Qwen3-4B.
-model: checkpoints/qwen3-4b
+#   eval/torchrun.sh ruler --config configs/eval/ruler-qwen3-4b-256k.yaml
+model: checkpoints/qwen3-4b/final
 arms: [learned, learned-off]
 lengths: [256k]
-samples: 500
+samples: 100  # as in the authors' RULER config
 seed: 42
-chat: false  # ours
-yarn: 8  # ours: 32K positions, stretched to 256K
+chat: false  # ours: the checkpoint continues a base model
+yarn: 8  # ours: 32K positions stretched to 256K. The recipe trains with a factor of 2, and the job says so.
 out: results/ruler-qwen3-4b-256k

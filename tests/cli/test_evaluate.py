@@ -11,6 +11,6 @@ def test_recall_reports_every_arm_that_can_read_its_prompts(cli, checkpoint, tmp
     assert (tmp_path / "recall.png").stat().st_size > 0
 
 
-@pytest.mark.parametrize(("option", "message"), [("--arms=magic", "none, records"), ("--counts=0", "from 1 to")])
+@pytest.mark.parametrize(("option", "message"), [("--arms=magic", "selected, records"), ("--counts=0", "from 1 to")])
 def test_bad_options(cli, option, message):
     assert cli("eval", "recall", option).fails_with(message)

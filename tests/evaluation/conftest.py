@@ -4,6 +4,7 @@ import pytest
 
 from tests.cli.conftest import checkpoint, cli  # noqa: F401
 from tests.helpers import byte_tokenizer, learned, stock
+from ttt.rules import registry
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +40,19 @@ def trained(tmp_path_factory):
     learned(model=stock("qwen3"), chunk=64, lr=0.01).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def plugin(tmp_path_factory, monkeypatch):
+    """A file with the rule `nudge`, which is registered for one test only."""
+    monkeypatch.setattr(registry, "_rules", {name: registry.rule_class(name) for name in registry.rule_names()})
+    (path := tmp_path_factory.mktemp("plugin") / "nudge.py").write_text(
+        "import ttt\n"
+        "@ttt.register_rule('nudge')\n"
+        "class Nudge(ttt.Rule):\n"
+        "    gain: float = 1.0\n"
+        "    default_chunk = 16\n"
+        "    def write(self, state, chunk):\n"
+        "        return {'delta': state['delta'] + 0.002 * self.gain * chunk.inputs.mT @ chunk.keys}\n"
+    )
+    return path

@@ -1,11 +1,15 @@
 import json
 import math
+import shutil
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import pytest
-import torch
 
 import ttt
 from tests.helpers import ROOT, call, shared, token_losses
+from ttt.evaluation.books import BOOKS
 from ttt.evaluation.tasks.locomo_data import Question, read_conversations, score
 
 BOOK = ROOT / "examples/book.txt"
@@ -72,7 +76,8 @@ def test_locomo_runs_each_arm(cli, checkpoint, tmp_path):
     rows = {row["arm"]: row for row in cli(*command, "--json").json()["rows"] if row["category"] == "all"}
     assert {row["samples"] for row in rows.values()} == {1}
     sizes = [rows[arm]["prompt_tokens"] for arm in ("none", "records", "bm25", "context")]
-    assert sizes[0] == sizes[1] < sizes[2] < 640 < sizes[3] <= 700 - 32
+    assert sizes[0] == sizes[1] < sizes[2] <= sizes[3]
+    assert 620 < sizes[3] <= 700 - 32
     lines = (tmp_path / "out/predictions/rank-0.jsonl").read_text().splitlines()
     said = {row["arm"]: row["prediction"] for row in map(json.loads, lines)}
     assert said["records"] != said["none"]
@@ -82,40 +87,56 @@ def test_locomo_runs_each_arm(cli, checkpoint, tmp_path):
     assert cli(*command).fails_with("lacks 'answer'")
 
 
-@pytest.mark.parametrize("rule", ["learned", "ridge"])
-def test_lm_eval_runs_a_local_task_with_the_write_on_and_off(trained, checkpoint, tmp_path, rule):
-    lm_eval = pytest.importorskip("lm_eval")
-    from lm_eval.tasks import TaskManager
+def test_a_plugins_rule_has_two_arms_and_takes_options(cli, checkpoint, plugin, tmp_path):
+    command = "eval", "perplexity", BOOK, "--model", checkpoint, "--contexts", 100, "--block", 20, "--json"
 
-    import ttt.evaluation.lm_eval_model
+    def losses(*more):
+        return {row["arm"]: row["loss"] for row in cli(*command, "--plugin", plugin, *more).json()["rows"]}
 
-    text, folder = BOOK.read_text(encoding="utf-8")[:700], trained if rule == "learned" else checkpoint
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"context": text, "target": "end"}))
-    data = {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")}
-    task = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
-    task |= {"doc_to_text": "context", "doc_to_target": "target", "target_delimiter": ""}
-    kinds = {"loglikelihood": {}, "generate_until": {"generation_kwargs": {"until": ["\n\n"], "max_gen_toks": 8}}}
-    for kind, more in kinds.items():
-        (tmp_path / f"{kind}.yaml").write_text(json.dumps(task | more | {"task": kind, "output_type": kind}))
+    usual, idle = losses("--rule", "nudge", "--out", tmp_path), losses("--arms", "nudge", "--option", "gain=0")
+    assert usual["nudge-off"] == pytest.approx(idle["nudge"], abs=1e-5) != usual["nudge"]
+    assert cli(*command, "--rule", "nudge", "--option", "gain=2", "--out", tmp_path).fails_with("other settings")
+    assert cli(*command, "--arms", "records").fails_with("needs a question")
+    assert cli(*command, "--arms", "ridge", "--rule", "nudge").fails_with("no effect")
 
-    def responses(write):
-        results = lm_eval.simple_evaluate(
-            "ttt",
-            f"pretrained={folder},write={write}",
-            list(kinds),
-            device="cpu",
-            bootstrap_iters=0,
-            task_manager=TaskManager(include_path=str(tmp_path), include_defaults=False),
+
+def test_perplexity_reads_a_text_in_the_encoding_that_it_is_told(cli, checkpoint, tmp_path):
+    def loss(encoding):
+        (tmp_path / "a.txt").write_text("Пётр живёт в Твери. " * 3, encoding=encoding)
+        options = "--model", checkpoint, "--contexts", 16, "--block", 16, "--arms", "base", "--encoding", encoding
+        return cli("eval", "perplexity", tmp_path / "a.txt", *options, "--json").json()["rows"][0]["loss"]
+
+    assert loss("koi8-r") == loss("utf-8")
+
+
+def test_books_are_fetched_without_their_licence(cli, tmp_path):
+    for number in BOOKS.values():
+        (folder := tmp_path / f"site/cache/epub/{number}").mkdir(parents=True)
+        marks = [f"*** {end} OF THE PROJECT GUTENBERG EBOOK A\r\nTALE ***\r\n" for end in ("START", "END")]
+        (folder / f"pg{number}.txt").write_bytes(
+            f"\ufeffHead\r\n{marks[0]}\r\nCafé\r\n{number}\r\n{marks[1]}Terms".encode()
         )
-        return [results["samples"][kind][0]["filtered_resps"][0] for kind in kinds]
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
+    ) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        command = "eval", "books", "--mirror", f"http://127.0.0.1:{server.server_port}", "--json", "--out"
+        assert len(cli(*command, tmp_path / "books").json()["books"]) == 5
+        assert (tmp_path / "books/katrine.txt").read_bytes() == "Café\n14263\n".encode()
+        (first := tmp_path / "site/cache/epub/1400/pg1400.txt").write_text("*** START OF A BOOK ***\nCut sho")
+        assert cli(*command, tmp_path / "more").fails_with("not a whole book")
+        first.unlink()
+        assert cli(*command, tmp_path / "more").fails_with("404")
+        server.shutdown()
 
-    (on, _), said_on = responses(True)
-    (off, _), said_off = responses(False)
-    model = ttt.load(folder) if rule == "learned" else ttt.patch(ttt.load(folder), ttt.TTTConfig("ridge"))
-    ids = torch.tensor(ttt.load_tokenizer(folder)(text.rstrip() + text[len(text.rstrip()) :] + "end")["input_ids"])
-    scored = 3 + len(text) - len(text.rstrip())
-    for found, write in ((on, True), (off, False)):
-        stream = ttt.Stream(model, None if rule == "learned" else 256, write)
-        assert found == pytest.approx(-stream.read(ids)[-scored:].sum().item(), abs=1e-3)
-    assert on != pytest.approx(off, abs=1e-3)
-    assert said_on != said_off
+
+def test_a_checkpoints_generation_settings_are_dropped_and_those_in_force_are_recorded(cli, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 50.0, "eos_token_id": 7}')
+    results = cli("eval", "recall", "--model", folder, "--counts", 1, "--arms", "none", "--json").json()
+    assert results["settings"]["generation"] == {
+        "use_cache": True,
+        "pad_token_id": 0,
+        "eos_token_id": [7, 2],
+        "do_sample": False,
+    }

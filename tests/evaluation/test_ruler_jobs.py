@@ -1,19 +1,23 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import ttt
-from tests.helpers import ROOT, byte_tokenizer, stock
+from tests.helpers import ROOT, YARN, byte_tokenizer, stock
+from ttt.evaluation.answering import Answerer
 from ttt.evaluation.prompting import Prompter
-from ttt.evaluation.tasks.ruler.arms import Arms, Reply
-from ttt.evaluation.tasks.ruler.names import ARMS
 from ttt.evaluation.tasks.ruler.tasks import TEMPLATES
+from ttt.training import read_recipe
 
+RELEASED = "base", "window", "learned", "learned-off", "ridge", "recall", "recall-again", "recall-off", "bm25"
 JOB = "eval", "ruler", "--tasks", "fwe,qa_2", "--lengths", "1K", "--samples", 2, "--json"
 
 
@@ -34,19 +38,21 @@ def replying(monkeypatch, text):
     """Make every arm give a fixed reply, and return the list of calls."""
     calls = []
 
-    def answer(self, arm, query, max_new_tokens):
-        calls.append((arm, query, max_new_tokens))
-        return Reply(self.prompter.tokenizer(text(query), add_special_tokens=False)["input_ids"], 1)
+    def answer(self, context, queries):
+        calls.append((self.name, *queries))
+        return [
+            self._reply(self.prompter.tokenizer(text(*queries), add_special_tokens=False)["input_ids"], 1, [], "stop")
+        ]
 
-    monkeypatch.setattr(Arms, "answer", answer)
+    monkeypatch.setattr(Answerer, "answer", answer)
     return calls
 
 
 def test_every_arm_runs_and_every_file_is_written(ruler, trained, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     more = "--tasks", "niah_single_2", "--essays", "bundled", "--samples", 1, "--wandb", "test"
-    results = ruler("--arms", ",".join(ARMS), *more, model=trained).json()
-    assert [(row["arm"], row["samples"], row["status"]) for row in results["rows"]] == [(a, 1, "ok") for a in ARMS]
+    results = ruler("--arms", ",".join(RELEASED), *more, model=trained).json()
+    assert [(row["arm"], row["samples"], row["status"]) for row in results["rows"]] == [(a, 1, "ok") for a in RELEASED]
     said = {arm: text for _, _, arm, text in saved(tmp_path / "out")}
     assert said["learned"] != said["learned-off"] == said["base"]
     assert said["ridge"] != said["window"]
@@ -55,19 +61,6 @@ def test_every_arm_runs_and_every_file_is_written(ruler, trained, tmp_path, monk
     assert {"torch", "transformers"} <= set(results["environment"]["versions"])
     names = {"results.json", "results.csv", "results.md", "predictions.csv", "scores.png", "needles.png", "wandb"}
     assert names <= {path.name for path in (tmp_path / "out").iterdir()}
-
-
-def test_window_and_ridge_attend_alike_on_a_trained_checkpoint(ruler, trained, monkeypatch):
-    chunks = {}
-
-    def answer(self, arm, query, max_new_tokens):
-        chunks[arm] = ttt.config_of(self.lm).chunk
-        return Reply([], 1)
-
-    monkeypatch.setattr(Arms, "answer", answer)
-    results = ruler("--arms", "window,learned-off,ridge", "--learned-window", 64, model=trained).json()
-    assert chunks == {"learned-off": 64, "window": 256, "ridge": 256}
-    assert list(results["shortcuts"]) == ["window", "learned-off"]
 
 
 def test_a_new_arm_must_get_the_samples_of_the_saved_ones(ruler, monkeypatch):
@@ -162,7 +155,7 @@ def test_thinking_is_used_recorded_and_earns_nothing(ruler, tmp_path, monkeypatc
     calls = replying(monkeypatch, lambda query: reply)
     results = ruler("--tasks", "qa_2", "--arms", "base", "--thinking", 100, model=tmp_path / "model").json()
     assert (results["rows"][0]["score"], results["rows"][0]["cut_off"]) == (score, cut_off)
-    assert (results["settings"]["thinking"], calls[0][2]) == (100, 132)
+    assert (results["settings"]["thinking"], calls[0][1].max_new_tokens) == (100, 132)
 
     ends = [tokenizer.decode(Prompter(tokenizer, None, n).ids("Q", " A:")).rpartition("\n")[2] for n in (0, 100)]
     assert ends == ["<think></think> A:", ""]
@@ -203,12 +196,15 @@ def test_files_in_the_chat_template_do_not_get_it_twice(ruler, tmp_path):
     ("args", "message"),
     [
         (("--tasks", "niah"), "niah_single_1, niah_single_2"),
-        (("--arms", "ttt"), "base, window, learned"),
+        (("--arms", "ttt"), "learned, learned-off, ridge"),
         (("--lengths", "4kb"), "such as 4096,8k,16K"),
         (("--lengths", "64"), "fwe does not fit a length of 64"),
         (("--arms", "learned"), "no trained fast weights"),
         (("--samples", 13), "--samples 12 or fewer"),
         (("--hotpotqa", "missing.json"), "There is no file"),
+        (("--yarn", "nan"), "--yarn must be"),
+        (("--tasks", "fwe,vt", "--lengths", "2k,4k", "--samples", 100_000), "more than 1,000,000 predictions"),
+        (("--arms", "ridge", "--option", "decay=1"), "no option `decay`"),
         (("--thinking", 10), "thinking mode"),
     ],
 )
@@ -243,3 +239,60 @@ def test_a_yaml_job_gives_defaults_and_names_a_misspelt_key(ruler, tmp_path, mon
 def test_the_bundled_jobs_run_on_another_model(ruler, trained, job, monkeypatch):
     replying(monkeypatch, lambda query: "")
     assert ruler("--config", job, model=trained).json()["rows"][0]["status"] == "ok"
+
+
+@pytest.mark.parametrize("job", sorted((ROOT / "configs/eval").glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_bundled_job_names_the_folder_that_training_writes(job):
+    if (model := Path(yaml.safe_load(job.read_text())["model"])).parts[0] == "checkpoints":
+        assert model == Path(read_recipe(ROOT / "configs" / f"{model.parent.name}.yaml").output_dir, "final")
+
+
+def test_a_job_of_the_first_release_resumes_but_mixes_no_old_filler_or_records(ruler, tmp_path, monkeypatch):
+    replying(monkeypatch, lambda query: "")
+    options = "--tasks", "niah_single_2", "--essays", "bundled", "--arms", "base,recall"
+    ruler(*options).json()
+    file, job = tmp_path / "out/predictions/rank-0.jsonl", tmp_path / "out/job.json"
+    file.write_text(re.sub(r', "version": \d', "", file.read_text()))
+    calls = replying(monkeypatch, lambda query: "")
+    assert "`recall` has changed" in ruler(*options).err
+    assert [arm for arm, _ in calls] == ["recall", "recall"]
+    old = "ad10122978faa1d1a1a5fb5dd29192a3190a770fe2e1b5c7508e21aac2fbe42c"
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"essays": old}))
+    assert ruler(*options).fails_with("filler that an earlier release bundled")
+
+
+def test_a_dry_run_counts_estimates_and_says_what_is_missing(ruler, checkpoint, tmp_path, monkeypatch):
+    stock(**YARN).config.save_pretrained(tmp_path / "weightless")
+    options = (
+        "--dry-run",
+        "--arms",
+        "base,window",
+        "--lengths",
+        "1k,8k",
+        "--tasks",
+        "fwe,qa_1,qa_2",
+        "--squad",
+        "no.json",
+    )
+    plan = ruler(*options, "--yarn", 8, model=tmp_path / "weightless").json()
+    assert (plan["samples"], plan["predictions"], plan["saved"], plan["tokens"]) == (12, 24, 0, 12 * 9216)
+    base, _, long_base, long_window = plan["memory"]
+    assert (long_base["too_long"], long_window["too_long"]) == (True, False)
+    assert 4 * stock().num_parameters() < long_window["bytes"] < base["bytes"] < long_base["bytes"]
+    assert ["no.json" in line for line in plan["missing"]] == [True]
+    assert "factor is 8, but the checkpoint's is 4" in plan["warnings"][0]
+    assert not (tmp_path / "out").exists()
+    replying(monkeypatch, lambda query: "")
+    ruler("--arms", "base").json()
+    assert ruler(*options).json()["saved"] == 4
+    assert "final" in ruler(*options, model=tmp_path / "run/final").json()["missing"][0]
+
+
+def test_results_say_when_the_yarn_factor_is_not_the_checkpoints(ruler, tmp_path, monkeypatch):
+    replying(monkeypatch, lambda query: "")
+    stock(**YARN).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    results = ruler("--arms", "base", "--yarn", 8, model=tmp_path / "model").json()
+    assert (results["settings"]["yarn"], results["environment"]["checkpoint_yarn"]) == (8, 4)
+    assert "factor is 8, but the checkpoint's is 4" in (tmp_path / "out/results.md").read_text()
+    assert "YaRN" not in ruler("--arms", "base", "--yarn", 4, model=tmp_path / "model", out=tmp_path / "4").err

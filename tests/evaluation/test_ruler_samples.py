@@ -7,11 +7,11 @@ import pytest
 
 import ttt
 from tests.helpers import byte_tokenizer, shared
-from ttt.evaluation.prompting import Prompter
+from ttt.evaluation.prompting import Prompter, without_reasoning
 from ttt.evaluation.tasks.ruler import corpora as corpora_module
 from ttt.evaluation.tasks.ruler.corpora import load_corpus
 from ttt.evaluation.tasks.ruler.samples import Cell, FromFiles, Generated, tokens_used
-from ttt.evaluation.tasks.ruler.scoring import sample_score, task_score, without_reasoning
+from ttt.evaluation.tasks.ruler.scoring import sample_score, task_score
 from ttt.evaluation.tasks.ruler.tasks import NOISE, TASKS
 
 
@@ -60,11 +60,11 @@ def test_reasoning_earns_nothing(reply, opened, expected):
 @pytest.mark.parametrize("task", TASKS)
 def test_a_sample_fills_its_length_holds_its_answer_and_is_seeded(build, task):
     sample, used = build(task, 8192, index=1)
-    query = sample.query()
+    context, question = sample.divided()
     assert 0.95 * 8192 <= used <= 8192
-    assert all(output in query.context and output not in query.question + query.prefix for output in sample.outputs)
-    assert query.context + query.question == sample.input
-    assert "\n" not in query.question
+    assert all(output in context and output not in question + sample.answer_prefix for output in sample.outputs)
+    assert context + question == sample.input
+    assert "\n" not in question
     assert sample == build(task, 8192, index=1)[0] != build(task, 8192, index=1, seed=1)[0]
 
 
@@ -87,11 +87,11 @@ def test_a_long_sample_is_tokenised_a_few_times_only(build, task, monkeypatch):
 
 def test_the_counts_are_as_specified(build):
     sample = build("cwe", 8192)[0]
-    counts = Counter(re.split(r" ?\d+\. ", sample.query().context.splitlines()[-1])[1:])
+    counts = Counter(re.split(r" ?\d+\. ", sample.divided()[0].splitlines()[-1])[1:])
     assert {counts.pop(word) for word in sample.outputs} == {30}
     assert set(counts.values()) == {3}
     sample = build("fwe", 4096)[0]
-    ranked = Counter(sample.query().context.partition("coded words. ")[2].split()).most_common(4)
+    ranked = Counter(sample.divided()[0].partition("coded words. ")[2].split()).most_common(4)
     assert [word for word, _ in ranked] == ["...", *sample.outputs]
     sample = build("vt", 4096)[0]
     assert re.findall(r"VAR (\w{5}) =", sample.input) == list(sample.outputs)

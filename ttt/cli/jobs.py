@@ -1,115 +1,155 @@
-"""What the long evaluations share: their options, YAML jobs, loading and progress."""
+"""Run an evaluation as a job: load the model, resume, shard, save and print."""
 
-import difflib
-import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 import ttt
 from ttt.cli import models
-from ttt.cli.output import err, note
-from ttt.errors import ConfigError
-from ttt.io.text import read_text
+from ttt.cli.job_options import Asking, Scoring, parse_names
+from ttt.cli.output import err, note, print_json, print_table, printable, say
+from ttt.evaluation import runner
+from ttt.evaluation.arms import Arm, Conditions, arms_named
+from ttt.evaluation.ledger import Ledger, Row
+from ttt.evaluation.runner import Table, Task
+from ttt.io.atomic import write_text
+from ttt.io.rows import write_csv
 
-MAX_LENGTH = 2**21
 _LOG_SECONDS = 30
 
 
-def _read_job(context: typer.Context, path: Path | None) -> Path | None:
-    """A job's keys become the options' defaults, so that the command line still wins."""
-    if path is None:
-        return None
-    import yaml
-
-    try:
-        job = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{str(path)!r} is not valid YAML: {' '.join(str(error).split())}. Mend it.") from None
-    if not isinstance(job, dict):
-        raise ConfigError(f"{str(path)!r} must hold `option: value` lines, as those in configs/eval do.")
-    names = [str(parameter.name) for parameter in context.command.params if parameter.name != "config"]
-    context.default_map = {}
-    for key, value in job.items():
-        if (name := str(key).replace("-", "_")) not in names:
-            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
-            raise ConfigError(f"{str(path)!r} has no option `{key}`. Did you mean `{nearest}`?")
-        if value is not None:
-            values = [_expanded(str(each)) for each in (value if isinstance(value, list) else [value])]
-            context.default_map[name] = values if name == "files" else ",".join(values)
-    return path
+def arms_of(job: Scoring, usual: Sequence[str]) -> list[Arm]:
+    """Those of --arms, else those of --rule, else the usual ones."""
+    if job.arms is not None:
+        return arms_named(parse_names(job.arms))
+    return arms_named(usual if job.rule is None else [f"{job.rule}-off", job.rule])
 
 
-def _expanded(value: str) -> str:
-    """No shell has seen a job's paths."""
-    return str(Path(value).expanduser()) if value.startswith("~/") else value
+def own_settings(job: Scoring) -> ttt.TTTConfig:
+    """The checkpoint's own fast weights, or else those that a stock model gets."""
+    return models.Setup().settings(job.model)
 
 
-Config = Annotated[
-    Path | None,
-    typer.Option(callback=_read_job, is_eager=True, help="A YAML file of these options. The command line wins."),
-]
-Out = Annotated[Path | None, typer.Option(help="The job's folder. The same command resumes what it holds.")]
-Yarn = Annotated[float | None, typer.Option(min=1, help="Stretch the model's positions this many times, by YaRN.")]
-Window = Annotated[int, typer.Option(min=0, help="Past tokens that `window` and `ridge` attend to.")]
-LearnedWindow = Annotated[int | None, typer.Option(min=0, help="Bound the attention of the learned arms too.")]
-Chat = Annotated[bool | None, typer.Option("--chat/--no-chat", help="By default, the chat template if there is one.")]
-Shortcuts = Annotated[bool, typer.Option(help="Skip work that cannot change an answer. Results say where.")]
+def conditions_of(job: Scoring, arms: Sequence[Arm]) -> tuple[Conditions, ttt.TTTConfig]:
+    """Also the settings with which to load the model. --option is for --rule, or for the arms' only rule."""
+    own, used = own_settings(job).rule, list(dict.fromkeys(arm.rule for arm in arms if arm.rule))
+    chosen = job.rule or (used[0] if len(used) == 1 else own)
+
+    def settings(rule: str) -> ttt.TTTConfig:
+        return models.Setup(rule=rule, option=job.option if rule == chosen else None).settings(job.model)
+
+    if job.rule and own in used and job.rule not in used:
+        raise ttt.ConfigError(f"--rule {job.rule} would have no effect on these --arms. Add the arm `{job.rule}`.")
+    found = Conditions({rule: settings(rule) for rule in used}, job.window, job.learned_window, shortcuts=False)
+    if isinstance(job, Asking):
+        found = replace(found, passages=job.passages, context_tokens=job.context_tokens, shortcuts=job.shortcuts)
+    return found, settings(own if own in used else job.rule or own)
 
 
-def parse_names(option: str, text: str, valid: Collection[str]) -> list[str]:
-    names = list(dict.fromkeys(text.strip("[]").lower().replace(",", " ").split()))
-    if unknown := [name for name in names if name not in valid] or ([] if names else [text]):
-        raise ConfigError(f"{option} has no {unknown[0]!r}. Choose among: {', '.join(valid)}.")
-    return names
+def yarn_notes(job: Scoring, stated: float | None) -> list[str]:
+    if stated is None or job.yarn in (None, stated):
+        return []
+    return [
+        f"This job's YaRN factor is {job.yarn:g}, but the checkpoint's is {stated:g}. Leave out `yarn` to use that."
+    ]
 
 
-def parse_lengths(option: str, text: str) -> list[int]:
-    """Such as "4096,8k,16K", where K is 1,024."""
-    found = [re.fullmatch(r"([1-9]\d{0,8})(k?)", part) for part in text.strip("[]").lower().replace(",", " ").split()]
-    lengths = {int(match[1]) * (1024 if match[2] else 1) for match in found if match}
-    if not found or not all(found) or max(lengths) > MAX_LENGTH:
-        raise ConfigError(f"{option} must be numbers of tokens up to 2048K, such as 4096,8k,16K; got {text!r}.")
-    return sorted(lengths)
+def run(task: Task, job: Scoring, arms: Sequence[Arm], thinking: int = 0) -> dict[str, Any] | None:
+    """Returns the results, in the one process that has saved and printed them."""
+    cases = runner.cases_of(task, arms)
 
-
-def require_trained(model: str, settings: ttt.TTTConfig, arms: Sequence[str]) -> None:
-    if settings.rule != "learned" and (asked := [arm for arm in arms if arm.startswith("learned")]):
-        raise ConfigError(
-            f"{model!r} has no trained fast weights, which the arm `{asked[0]}` needs. "
-            "Train some with `ttt train`, or use the arms `ridge` and `window`."
-        )
-
-
-def load(model: str, settings: ttt.TTTConfig, place: dict[str, Any], yarn: float | None, arms: Sequence[str]) -> Any:
-    import torch
-
-    from ttt.modeling.families import causal_lm
+    from ttt.evaluation import loading, provenance, shards
+    from ttt.evaluation.answering import Answerer
+    from ttt.evaluation.memories import Memories
+    from ttt.evaluation.prompting import Prompter
     from ttt.modeling.loading import load_config
 
-    if (device := torch.device(place["device_map"])).type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)  # or every process would also take memory on the first GPU
-    if yarn is not None:
-        stated = load_config(model)
-        rope = stated.rope_parameters
-        if rope["rope_type"] not in ("default", "yarn"):
-            raise ConfigError(f"{model!r} already scales its positions ({rope['rope_type']}). Leave out --yarn.")
-        # Qwen3's config has 40,960 positions: the 32,768 that it was trained on, and room for a reply.
-        trained = rope.get("original_max_position_embeddings") or 1 << stated.max_position_embeddings.bit_length() - 1
-        scaled = {"rope_type": "yarn", "factor": yarn, "original_max_position_embeddings": trained}
-        place = place | {"rope_parameters": scaled, "max_position_embeddings": int(trained * yarn)}
-    lm = causal_lm(models.load_patched(model, settings, place))
-    if "learned" in arms and not any(p.any() for name, p in lm.named_parameters() if ".ttt_conv." in name):
-        raise ConfigError(f"The fast weights of {model!r} are untrained: `ttt_conv` is zero. Train with `ttt train`.")
-    return lm
+    conditions, fast = conditions_of(job, arms)
+    asking, stated = job if isinstance(job, Asking) else Asking(chat=False), load_config(job.model)
+    prompter, positions = (
+        Prompter(ttt.load_tokenizer(job.model), asking.chat, thinking),
+        loading.stretched(stated, job.yarn),
+    )
+    for line in (notes := yarn_notes(job, loading.yarn_of(stated))):
+        warnings.warn(line, ttt.TTTWarning, stacklevel=2)
+    settings = {"benchmark": task.name, **task.settings, **_settings(job, conditions)}
+    if job is asking:
+        settings |= {"chat": prompter.chat, "thinking": thinking}
+    if any(arm.selects for arm in arms):
+        settings["encoder"] = provenance.encoder(asking.encoder)
+
+    with shards.joined(job.out) as shard, Ledger(job.out, task.key, shard.rank).opened() as ledger:
+        ledger.require(settings)
+        lm = models.Setup(device=shard.take(job.device), dtype=job.dtype, attention=job.attention).load(
+            job.model, fast, **positions
+        )
+        loading.decode_greedily(lm)
+        if any(arm.write and arm.rule == fast.rule for arm in arms):
+            loading.require_trained(lm)
+        settings |= provenance.identity(lm, prompter.tokenizer)
+        ledger.require(settings := settings | ({"template": prompter.digest()} if job is asking else {}))
+        if job.out is None:
+            note("Nothing is saved. With --out DIR, a stopped job resumes.")
+        memories = Memories(lm, prompter.tokenizer, asking.encoder, lazy=conditions.shortcuts)
+        answerer = cache(lambda arm: Answerer(arm, lm, prompter, conditions, memories))
+        with _progress(shard.rank == 0) as report:
+            runner.run(task, arms, answerer, ledger, shard, report)
+        if not shard.gather(ledger):
+            return None
+
+    predictions = runner.predictions_of(task, cases, arms, ledger)
+    results = {"model": job.model, **task.summarise(predictions, [arm.name for arm in arms])}
+    results["shortcuts"] = {arm.name: skipped for arm in arms if (skipped := conditions.shortcut(arm))}
+    results["settings"] = settings | {"algorithm": fast.make_rule().version}
+    results["environment"] = provenance.environment(lm) | {"processes": shard.world}
+    results["environment"]["checkpoint_yarn"] = loading.yarn_of(stated)
+    parts = [*task.report(results), *notes, *(f"Shortcut: `{a}` {what}." for a, what in results["shortcuts"].items())]
+    if job.out is not None:
+        _save(task, results, predictions, parts, job.out)
+    show(results, parts, job.json)
+    return results
+
+
+def show(results: dict[str, Any], parts: Sequence[Table | str], as_json: bool) -> None:
+    if as_json:
+        print_json(results)
+    for part in parts:
+        if isinstance(part, str):
+            (note if as_json else say)(part)
+        elif not as_json:
+            say(part.title)
+            print_table(part.headers, part.rows, text_columns=part.text_columns)
+
+
+def _settings(job: Scoring, conditions: Conditions) -> dict[str, Any]:
+    settings: dict[str, Any] = {"yarn": job.yarn, "window": job.window, "learned_window": job.learned_window}
+    if isinstance(job, Asking):
+        settings |= {"sentences": job.passages, "context": job.context_tokens, "shortcuts": job.shortcuts}
+    for rule, config in conditions.rules.items():
+        settings[f"rule {rule}"] = asdict(config) | {"version": config.make_rule().version}
+    return settings
+
+
+def _save(task: Task, results: dict[str, Any], predictions: list[Row], parts: list[Table | str], folder: Path) -> None:
+    write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
+    write_csv(folder / "results.csv", results["rows"])
+    write_csv(folder / "predictions.csv", predictions, task.text_columns)
+    write_text(folder / "results.md", "\n".join(p.markdown() if isinstance(p, Table) else f"{p}\n" for p in parts))
+    if find_spec("matplotlib"):
+        task.plot(results, predictions, printable(results["model"][-70:]), folder)
+    note(f"Saved the results to {folder}.")
 
 
 @contextmanager
-def progress(shown: bool) -> Iterator[Callable[[str, int, int], None]]:
+def _progress(shown: bool) -> Iterator[Callable[[str, int, int], None]]:
     """A bar with the time left on a terminal; in a log file, a line now and then."""
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     quiet = not (shown and err.is_terminal)

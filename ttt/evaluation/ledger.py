@@ -5,6 +5,7 @@ number of processes, and shards need nothing but a shared folder.
 """
 
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -13,18 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from ttt.errors import ConfigError, InputError
-from ttt.io.rows import write_text
+from ttt.io.atomic import write_text
 
 FORMAT = 1
 Row = dict[str, Any]
 _OLD_FILLER = "ad10122978faa1d1a1a5fb5dd29192a3190a770fe2e1b5c7508e21aac2fbe42c"  # its digest, as job.json has it
 
 
+def digest_of(data: object) -> str:
+    """A setting that stands for a task's data."""
+    return hashlib.sha256(ascii(data).encode()).hexdigest()
+
+
 class Ledger:
-    """Rows are named by their `key` columns. With no folder, nothing is saved."""
+    """Rows are named by their `key` columns, their arm and its version. With no folder, nothing is saved."""
 
     def __init__(self, folder: Path | None, key: tuple[str, ...], rank: int = 0) -> None:
-        self.folder, self._key, self._rank = folder, key, rank
+        self.folder, self._key, self._rank = folder, (*key, "arm", "version"), rank
         self.rows: dict[tuple, Row] = {}
         self._file: int | None = None
 
@@ -75,10 +81,13 @@ class Ledger:
         for path in self._files():
             for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
                 try:
-                    row = json.loads(line)
+                    row = {"version": 1} | json.loads(line)
                     self.rows.setdefault(self._key_of(row), row)
-                except (ValueError, KeyError, TypeError):
+                except (ValueError, KeyError, TypeError, RecursionError):
                     raise InputError(f"Line {number} of {str(path)!r} is damaged. Remove it, and run again.") from None
+
+    def find(self, named: Row) -> Row | None:
+        return self.rows.get(self._key_of(named))
 
     def add(self, row: Row) -> None:
         if self.folder is not None and self._file is not None:
@@ -98,7 +107,7 @@ class Ledger:
     def _saved_settings(self, path: Path) -> dict[str, Any]:
         try:
             return dict(json.loads(path.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
+        except (FileNotFoundError, ValueError, TypeError, RecursionError):
             if any(file.stat().st_size for file in self._files()):
                 raise InputError(f"{str(path)!r} is missing or damaged. Restore it, or use another --out.") from None
             return {}

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,7 @@ if TYPE_CHECKING:
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _COLOURS = {"write_off": "#777777", "write_on": "#D55E00", "full_attention": "#0072B2"}
-_RECALL_ARMS = {
-    "none": ("no memory", "#777777"),
-    "records": ("records", "#D55E00"),
-    "merged": ("one merged Δ", "#E69F00"),
-    "bm25": ("BM25 in prompt", "#0072B2"),
-    "prompt": ("all in prompt", "#009E73"),
-}
+COLOURS = ("#0072B2", "#777777", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8B2500", "#000000")
 _BINS = 16
 
 
@@ -77,11 +72,11 @@ def plot_recall(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     figure, forms = new_figure(3.6), ("own words", "reworded", "question")
     counts = sorted({row["facts"] for row in rows})
     for axes, form in zip(figure.subplots(1, len(forms), sharey=True), forms, strict=True):
-        for arm, (label, colour) in _RECALL_ARMS.items():
+        for arm, colour in zip(dict.fromkeys(row["arm"] for row in rows), cycle(COLOURS)):
             cells = {n: [r for r in rows if (r["arm"], r["form"], r["facts"]) == (arm, form, n)] for n in counts}
             shares = {n: sum(r["correct"] for r in c) / sum(r["samples"] for r in c) for n, c in cells.items() if c}
             if shares:
-                axes.plot(list(shares), [100 * s for s in shares.values()], marker=".", color=colour, label=label)
+                axes.plot(list(shares), [100 * s for s in shares.values()], marker=".", color=colour, label=arm)
         axes.set(xscale="log", title=form, xlabel="facts stored", ylim=(-3, 103))
         axes.set_xticks(counts, map(str, counts))
         axes.minorticks_off()

@@ -1,15 +1,17 @@
 """What a result was measured on."""
 
 import platform
-from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
 
-from ttt.modeling.patching import config_of, device_of
+from ttt.generate import settings_in_force
+from ttt.modeling.parts import attention_of, dtype_of, output_device
+from ttt.records.encoder import WORDS_ALONE, encoder_name, load_encoder
 from ttt.sessions.binding import binding_of
-from ttt.writers import ALGORITHM
+
+_PACKAGES = "inplace-ttt", "torch", "transformers", "tokenizers", "wonderwords", "sentence-transformers"
 
 
 def identity(lm: Any, tokenizer: Any) -> dict[str, Any]:
@@ -18,23 +20,26 @@ def identity(lm: Any, tokenizer: Any) -> dict[str, Any]:
     return {
         "weights": binding["weights"],
         "tokenizer": binding["tokenizer"],
-        "dtype": str(lm.model.norm.weight.dtype).removeprefix("torch."),
-        "algorithm": ALGORITHM,
-        **{f"ttt_{name}": value for name, value in asdict(config_of(lm)).items()},
+        "dtype": str(dtype_of(lm)).removeprefix("torch."),
+        **{f"ttt_{name}": value for name, value in binding["settings"].items()},
+        "generation": settings_in_force(lm, tokenizer),
     }
+
+
+def encoder(name: str | None) -> str:
+    """The sentence encoder that selection will use, with its revision."""
+    loaded = load_encoder(encoder_name(name))
+    return loaded.name if loaded else WORDS_ALONE
 
 
 def environment(lm: Any) -> dict[str, Any]:
-    return {
-        "revision": getattr(lm.config, "_commit_hash", None),
-        "attention": lm.config._attn_implementation,
-        **machine(device_of(lm.model.norm)),
-    }
+    revision = getattr(lm.config, "_commit_hash", None)
+    return {"revision": revision, "attention": attention_of(lm), **machine(output_device(lm))}
 
 
 def machine(device: torch.device) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for package in ("inplace-ttt", "torch", "transformers", "tokenizers", "wonderwords", "bm25s"):
+    for package in _PACKAGES:
         try:
             versions[package] = version(package)
         except PackageNotFoundError:

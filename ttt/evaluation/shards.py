@@ -23,10 +23,11 @@ class Shard:
     def owns(self, number: int) -> bool:
         return number % self.world == self.rank
 
-    def device(self, wanted: str) -> str:
-        """With several processes, each takes its own GPU. More processes than GPUs share them."""
+    def take(self, wanted: str) -> str:
+        """The device. With several processes, each takes its own GPU. More processes than GPUs share them."""
         if self.world > 1 and wanted in ("auto", "cuda") and torch.cuda.is_available():
-            return f"cuda:{self.local_rank % torch.cuda.device_count()}"
+            wanted = f"cuda:{self.local_rank % torch.cuda.device_count()}"
+            torch.cuda.set_device(wanted)  # or every process would also take memory on the first GPU
         return wanted
 
     def gather(self, ledger: Ledger) -> bool:

@@ -1,140 +1,66 @@
-"""Questions about long conversations: with no memory, records, BM25, and as much of the conversation as fits."""
+"""Questions about long conversations, scored by token F1."""
 
 import random
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
-from torch import Tensor
+from ttt.evaluation.answering import Answerer, Query
+from ttt.evaluation.ledger import digest_of
+from ttt.evaluation.runner import Row, Table, Task, by_arm
+from ttt.evaluation.tasks.locomo_data import CATEGORIES, Conversation, score
 
-from ttt.evaluation.answering import answer_all
-from ttt.evaluation.context_memory import ContextMemory, retriever
-from ttt.evaluation.decoding import positions_of
-from ttt.evaluation.ledger import Ledger, Row
-from ttt.evaluation.prompting import Prompter
-from ttt.evaluation.shards import Shard
-from ttt.evaluation.tasks.locomo_data import CATEGORIES, Conversation, Question, score
-from ttt.evaluation.tasks.ruler.scoring import without_reasoning
-from ttt.modeling.patching import own_pass
-from ttt.records.recalling import recall
-from ttt.records.spans import split_spans
-
-KEY = ("conversation", "index", "arm")
-NEW_TOKENS, RETRIEVED = 32, 10
-_BATCH = 16  # questions that are answered, and saved, together
-_INSTRUCTION = 'Answer with a short phrase. If the conversation does not tell, say "not mentioned".\n'
+NEW_TOKENS = 32
+_INSTRUCTION = 'Answer with a short phrase. If the conversation does not tell, say "not mentioned".\nQuestion: '
 
 
-def chosen(conversations: Sequence[Conversation], samples: int | None, seed: int) -> list[list[int]]:
-    """For each conversation, which of its questions are asked: all, or a seeded sample of that many."""
-    counts = [len(conversation.questions) for conversation in conversations]
-    orders = [random.Random(f"{seed}/{number}").sample(range(count), count) for number, count in enumerate(counts)]
-    return [order[:samples] for order in orders]
+class Locomo(Task):
+    """A seeded sample of the questions of each of the `first` conversations. None is all of them."""
 
+    name, key, text_columns = "locomo", ("conversation", "index"), ("question", "answer", "prediction")
 
-class Reader:
-    """Answers by each arm. Records and BM25 get the same sentences, each after its speaker and date."""
+    def __init__(self, conversations: list[Conversation], first: int | None, samples: int | None, seed: int) -> None:
+        self._conversations, self._samples, self._seed = conversations[:first], samples, seed
+        self.settings = {"data": digest_of(conversations), "seed": seed}
 
-    def __init__(self, lm: Any, prompter: Prompter, context_tokens: int | None, shortcuts: bool) -> None:
-        self.lm, self.prompter, self._shortcuts = lm, prompter, shortcuts
-        self._room = min(context_tokens or positions_of(lm.config), positions_of(lm.config)) - NEW_TOKENS
+    def parts(self) -> Iterator[list[Row]]:
+        for number, conversation in enumerate(self._conversations):
+            count = len(conversation.questions)
+            order = random.Random(f"{self._seed}/{number}").sample(range(count), count)
+            yield [{"conversation": number, "index": index} for index in order[: self._samples]]
 
-    def answerer(self, arm: str, conversation: Conversation) -> Callable[[list[Question]], list[tuple[str, int]]]:
-        """A function from questions to each one's reply and the tokens of its prompt."""
-        turns = conversation.turns
-        lines = [f"{turn.speaker} said on {turn.date}: {span}" for turn in turns for span in split_spans(turn.text)]
-        best, index, context = retriever(lines) if arm == "bm25" else None, None, ""
-        if arm == "records":
-            with own_pass(self.lm):
-                index = self._memory.index("\n\n".join(lines))
-        elif arm == "context":
-            context = self._latest(conversation)
+    def measure(self, arm: Answerer, cases: list[Row]) -> Iterator[Row]:
+        """Every arm gets each turn after its speaker and date."""
+        conversation = self._conversations[cases[0]["conversation"]]
+        turns = [f"{turn.speaker} said on {turn.date}: {turn.text}" for turn in conversation.turns]
+        questions = [conversation.questions[case["index"]] for case in cases]
+        replies = arm.answer(turns, [Query(question.text, NEW_TOKENS, None, _INSTRUCTION) for question in questions])
+        for case, question, reply in zip(cases, questions, replies, strict=True):
+            row = case | {"category": question.category, "question": question.text, "answer": question.answer}
+            if reply is None:
+                yield row | {"score": None}
+                continue
+            said = reply.said.strip().partition("\n")[0]
+            yield row | {"prediction": reply.text, "score": score(said, question), "prompt_tokens": reply.prompt_tokens}
 
-        def ids_of(question: Question) -> list[int]:
-            found = "".join(f"{lines[i]}\n" for i in sorted(best(question.text, RETRIEVED))) if best else ""
-            return self._ids(context + found, question)
+    def summarise(self, predictions: list[Row], arms: list[str]) -> dict[str, Any]:
+        """F1 in points, with the half-width of its 95% interval. "all" leaves out the adversarial questions."""
+        rows, scored = [], [row for row in predictions if row["score"] is not None]
+        for category in (*CATEGORIES.values(), "all"):
+            wanted = set(CATEGORIES.values()) - {"adversarial"} if category == "all" else {category}
+            for arm in arms:
+                if own := [row for row in scored if row["arm"] == arm and row["category"] in wanted]:
+                    scores, tokens = [100 * row["score"] for row in own], fmean(row["prompt_tokens"] for row in own)
+                    margin = round(1.96 * stdev(scores) / len(scores) ** 0.5, 2) if len(scores) > 1 else None
+                    row = {"category": category, "arm": arm, "samples": len(own), "f1": round(fmean(scores), 2)}
+                    rows.append(row | {"margin": margin, "prompt_tokens": round(tokens)})
+        return {"rows": rows, "too_long": len(predictions) - len(scored)}
 
-        def answer(questions: list[Question]) -> list[tuple[str, int]]:
-            prompts = [ids_of(question) for question in questions]
+    def report(self, results: dict[str, Any]) -> Iterator[Table | str]:
+        def cell(row: Row) -> str:
+            return f"{row['f1']:.1f}" + (f" ± {row['margin']:.1f}" if row["margin"] else "")
 
-            def deltas_for(row: int) -> Mapping[int, Tensor]:
-                if index is None:
-                    return {}
-                found = recall(index, self._memory.recorder, questions[row].text, prompts[row], self.prompter.chat)
-                return {self._memory.recorder.layer: found.delta} if found else {}
-
-            tokenizer, share = self.prompter.tokenizer, arm == "context"
-            replies = answer_all(self.lm, tokenizer, prompts, NEW_TOKENS, deltas_for, share_start=share)
-            return [(reply, len(prompt)) for reply, prompt in zip(replies, prompts, strict=True)]
-
-        return answer
-
-    @cached_property
-    def _memory(self) -> ContextMemory:
-        return ContextMemory(self.lm, self.prompter.tokenizer, lazy=self._shortcuts)
-
-    def _ids(self, context: str, question: Question) -> list[int]:
-        text = f"{context}\n{_INSTRUCTION}Question: {question.text}".lstrip("\n")
-        return self.prompter.ids(text, "" if self.prompter.chat else "\nAnswer:")
-
-    def _latest(self, conversation: Conversation) -> str:
-        """The last turns that fit beside the longest question, with a date wherever it changes."""
-        turns = conversation.turns
-        longest = max(conversation.questions, key=lambda question: len(self._ids("", question)))
-
-        def since(first: int) -> str:
-            return "".join(
-                (f"On {turn.date}:\n" if i == first or turn.date != turns[i - 1].date else "")
-                + f"{turn.speaker}: {turn.text}\n"
-                for i, turn in enumerate(turns[first:], first)
-            )
-
-        return since(
-            bisect_left(range(len(turns)), True, key=lambda i: len(self._ids(since(i), longest)) <= self._room)
-        )
-
-
-def run(
-    reader: Reader,
-    conversations: Sequence[Conversation],
-    asked: list[list[int]],
-    arms: Sequence[str],
-    ledger: Ledger,
-    shard: Shard,
-    report: Callable[[str, int, int], None] = lambda step, done, total: None,
-) -> None:
-    work = [
-        (number, arm, pending)
-        for number in filter(shard.owns, range(len(conversations)))
-        for arm in arms
-        if (pending := [index for index in asked[number] if (number, index, arm) not in ledger.rows])
-    ]
-    total, done = sum(len(pending) for _, _, pending in work), 0
-    for number, arm, pending in work:
-        report(f"conversation {number + 1}: {arm}", done, total)
-        answer = reader.answerer(arm, conversations[number])
-        for first in range(0, len(pending), _BATCH):
-            batch = pending[first : first + _BATCH]
-            questions = [conversations[number].questions[index] for index in batch]
-            for index, question, (reply, tokens) in zip(batch, questions, answer(questions), strict=True):
-                said = without_reasoning(reply, opened=reader.prompter.opens_reasoning)[0].strip().partition("\n")[0]
-                row = {"conversation": number, "index": index, "arm": arm, "category": question.category}
-                row |= {"question": question.text, "answer": question.answer, "prediction": reply}
-                ledger.add(row | {"score": score(said, question), "prompt_tokens": tokens})
-            report(f"conversation {number + 1}: {arm}", done := done + len(batch), total)
-
-
-def summarise(predictions: list[Row], arms: Sequence[str]) -> list[Row]:
-    """F1 in points, with the half-width of its 95% interval. "all" leaves out the adversarial questions."""
-    rows = []
-    for category in (*CATEGORIES.values(), "all"):
-        wanted = set(CATEGORIES.values()) - {"adversarial"} if category == "all" else {category}
-        for arm in arms:
-            if own := [row for row in predictions if row["arm"] == arm and row["category"] in wanted]:
-                scores = [100 * row["score"] for row in own]
-                margin = round(1.96 * stdev(scores) / len(scores) ** 0.5, 2) if len(scores) > 1 else None
-                row = {"category": category, "arm": arm, "samples": len(own), "f1": round(fmean(scores), 2)}
-                rows.append(row | {"margin": margin, "prompt_tokens": round(fmean(r["prompt_tokens"] for r in own))})
-    return rows
+        yield by_arm("Token F1, with its 95% interval", results["rows"], ["category", "samples"], cell)
+        yield "Adversarial questions have no answer: theirs is the share that says so, and `all` leaves them out."
+        if results["too_long"]:
+            yield f"{results['too_long']} predictions were not made, as their prompts pass the model's positions."

@@ -36,9 +36,9 @@ class Conversation:
     questions: list[Question]
 
 
-def read_conversations(path: Path) -> list[Conversation]:
+def read_conversations(path: Path, encoding: str | None = None) -> list[Conversation]:
     conversations = []
-    for number, row in enumerate(read_rows(path), 1):
+    for number, row in enumerate(read_rows(path, encoding), 1):
         try:
             conversations.append(Conversation(_turns(row["conversation"]), [_question(each) for each in row["qa"]]))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

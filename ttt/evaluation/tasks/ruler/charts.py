@@ -6,11 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from ttt.evaluation.ledger import Row
-from ttt.evaluation.plots import new_figure, save_figure
-from ttt.evaluation.tasks.ruler.names import ARMS
+from ttt.evaluation.plots import COLOURS, new_figure, save_figure
 from ttt.evaluation.tasks.ruler.scoring import EFFECTIVE
 
-_COLOURS = ("#0072B2", "#777777", "#CC79A7", "#56B4E9", "#E69F00", "#D55E00", "#8B2500", "#000000", "#009E73")
 _DEPTH_BINS = 5
 
 
@@ -25,7 +23,7 @@ def plot_scores(means: list[Row], title: str, path: Path) -> None:
         own = [mean for mean in means if mean["arm"] == arm]
         nudge = 1.02 ** (number - (len(arms) - 1) / 2)  # so that equal scores do not hide each other
         margins = [[abs(mean[end] - mean["score"]) for mean in own] for end in ("ci_low", "ci_high")]
-        style = {"color": _COLOURS[list(ARMS).index(arm)], "label": arm, "marker": "o", "capsize": 2}
+        style = {"color": COLOURS[number % len(COLOURS)], "label": arm, "marker": "o", "capsize": 2}
         axes.errorbar([mean["length"] * nudge for mean in own], [mean["score"] for mean in own], margins, **style)
     lengths, counts = sorted({mean["length"] for mean in means}), sorted({mean["tasks"] for mean in means})
     name = f"mean of {' or '.join(map(str, counts))} of the 13 tasks"

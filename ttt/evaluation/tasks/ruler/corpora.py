@@ -9,7 +9,7 @@ from typing import Any
 
 from ttt.errors import ConfigError, InputError
 from ttt.extras import require_extra
-from ttt.io.rows import is_answer, read_rows
+from ttt.io.rows import read_rows
 from ttt.io.text import read_text
 
 # The hub's data set, configuration and split.
@@ -40,6 +40,11 @@ class Corpus:
     questions: list[Question] = field(default_factory=list)
 
 
+def is_answer(value: object) -> bool:
+    """Whether a file's value can be a reference. A blank one would be found in every prediction."""
+    return isinstance(value, str | int) and bool(str(value).strip())
+
+
 @cache
 def substitute_words() -> list[str]:
     """The paragraphs of Python's `help()` topics that are sentences, and not code, grammar or tables."""
@@ -49,12 +54,12 @@ def substitute_words() -> list[str]:
     return " ".join(dict.fromkeys(p for p in paragraphs if p[:1].isupper() and p.endswith((".", ":")))).split()
 
 
-def load_corpus(name: str, path: Path | None) -> Corpus:
+def load_corpus(name: str, path: Path | None, encoding: str | None = None) -> Corpus:
     """From `path`, or else from the hub. Only the essays have a substitute, which the path "bundled" also names."""
     if name == "essays":
-        return _essays(path)
+        return _essays(path, encoding)
     source = HUB[name][0] if path is None else path.name
-    rows = _from_hub(name) if path is None else read_rows(path)
+    rows = _from_hub(name) if path is None else read_rows(path, encoding)
     try:
         corpus = Corpus(source, *(_squad if name == "squad" else _hotpotqa)(rows))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -73,7 +78,7 @@ def load_corpus(name: str, path: Path | None) -> Corpus:
     return corpus
 
 
-def _essays(path: Path | None) -> Corpus:
+def _essays(path: Path | None, encoding: str | None = None) -> Corpus:
     if path is None:
         try:
             return Corpus(HUB["essays"][0], " ".join(row["text"] for row in _from_hub("essays")).split())
@@ -84,9 +89,9 @@ def _essays(path: Path | None) -> Corpus:
     texts: list[Any] = []
     for file in sorted(path.glob("*.txt")) if path.is_dir() else [path]:
         if file.suffix.lower() in (".json", ".jsonl", ".parquet"):
-            texts += [row.get("text") for row in read_rows(file)]
+            texts += [row.get("text") for row in read_rows(file, encoding)]
         else:
-            texts.append(read_text(file))
+            texts.append(read_text(file, encoding))
     if not all(isinstance(text, str) for text in texts) or not (words := " ".join(texts).split()):
         raise InputError(f"{str(path)!r} holds no essays. Name a text file, a folder of them, or rows with a `text`.")
     is_original = "paulgraham" in path.name.lower().replace("_", "").replace("-", "")

@@ -1,120 +1,103 @@
-"""Run the arms on every sample that has no saved prediction."""
+"""RULER as a task of the runner."""
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from ttt.config import TTTConfig
 from ttt.errors import ConfigError, is_out_of_memory
-from ttt.evaluation.ledger import Ledger, Row
-from ttt.evaluation.shards import Shard
-from ttt.evaluation.tasks.ruler.arms import Arms, TooLongError
-from ttt.evaluation.tasks.ruler.names import ARMS, RIDGE_ARMS
-from ttt.evaluation.tasks.ruler.samples import Cell, Source, tokens_used
-from ttt.evaluation.tasks.ruler.scoring import sample_score, without_reasoning
+from ttt.evaluation.answering import Answerer, Query
+from ttt.evaluation.prompting import Prompter
+from ttt.evaluation.runner import Row, Table, Task
+from ttt.evaluation.tasks.ruler import charts, results, tables
+from ttt.evaluation.tasks.ruler.samples import Source, tokens_used
+from ttt.evaluation.tasks.ruler.scoring import sample_score
 from ttt.evaluation.tasks.ruler.tasks import TASKS, Sample
 from ttt.measuring import measured
-from ttt.modeling.patching import config_of, device_of, patch, unpatch
-
-KEY = ("task", "length", "index", "arm")
+from ttt.modeling.parts import output_device
 
 logger = logging.getLogger(__name__)
 
 
-def run(
-    source: Source,
-    names: Sequence[str],
-    arms: Arms,
-    ledger: Ledger,
-    shard: Shard,
-    report: Callable[[str, int, int], None] = lambda step, done, total: None,
-) -> None:
-    """`report` gets the step, and this process's finished and total work, in tokens.
+class Ruler(Task):
+    name, key, text_columns = "ruler", ("task", "length", "index"), ("prediction", "sample")
 
-    On a trained checkpoint `ridge` runs last, as it replaces the model's fast weights. So does `window`,
-    whose attention must span what that of `ridge` does, and so needs the same chunk.
-    """
-    last = [name for name in names if name in RIDGE_ARMS and config_of(arms.lm).rule != "ridge"]
-    rounds = [list(_pending(source, group, ledger, shard)) for group in ([n for n in names if n not in last], last)]
-    total, done = sum(cell.length * len(wanted) for work in rounds for cell, _, wanted in work), 0
-    failed: set[tuple[Cell, str]] = set()
-    for work in rounds:
-        if work and work is rounds[1]:
-            patch(unpatch(arms.lm), TTTConfig(rule="ridge"))
-        for name in dict.fromkeys(name for _, _, wanted in work for name in wanted):
-            arms.prepare(name)
-        for cell, index, wanted in work:
-            sample = source.sample(cell, index)
-            _require_same_sample(ledger, cell, index, sample)
-            facts = _described(cell, index, sample, tokens_used(arms.prompter, cell.task, sample))
-            for name in wanted:
-                report(f"{cell.task} at {cell.length:,}: {name}", done, total)
-                if (cell, name) not in failed:
-                    if (outcome := _attempt(arms, name, cell, sample)) is None:
-                        failed.add((cell, name))
-                    else:
-                        ledger.add(facts | {"arm": name} | outcome)
-                done += cell.length
-    report("done", done, total)
+    def __init__(self, source: Source, prompter: Prompter, settings: dict[str, Any]) -> None:
+        self.settings, self._source, self._prompter = settings | source.digests, source, prompter
+        self._cells = {(cell.task, cell.length): cell for cell in source.cells}
+        self._sample = lru_cache(1)(self._build)
+        self._failed: set[tuple[str, int, str]] = set()
 
+    def parts(self) -> Iterator[list[Row]]:
+        for cell in self._source.cells:
+            yield from ([{"task": cell.task, "length": cell.length, "index": i}] for i in range(cell.samples))
 
-def _pending(
-    source: Source, names: Sequence[str], ledger: Ledger, shard: Shard
-) -> Iterator[tuple[Cell, int, list[str]]]:
-    """Shares depend on no saved row, as processes read those at different times."""
-    samples = ((cell, index) for cell in source.cells for index in range(cell.samples))
-    for number, (cell, index) in enumerate(samples):
-        wanted = [name for name in names if (cell.task, cell.length, index, name) not in ledger.rows]
-        if wanted and shard.owns(number):
-            yield cell, index, wanted
+    def work(self, case: Row) -> int:
+        return case["length"]
 
+    def check(self, saved: list[Row]) -> None:
+        """One saved sample of each cell is built again."""
+        for (task, length), row in {(row["task"], row["length"]): row for row in saved if row["index"] == 0}.items():
+            if (task, length) in self._cells and row["sample"] != self._sample(task, length, 0)[0].digest():
+                raise ConfigError(
+                    f"Sample 0 of {task} at {length} is not the one that the saved predictions answer: "
+                    "its data, the bundled filler or a library has changed. Use another --out."
+                )
 
-def _require_same_sample(ledger: Ledger, cell: Cell, index: int, sample: Sample) -> None:
-    saved = (ledger.rows.get((cell.task, cell.length, index, name)) for name in ARMS)
-    if any(row["sample"] != sample.digest() for row in saved if row):
-        raise ConfigError(
-            f"Sample {index} of {cell.task} at {cell.length} is not the one that the saved predictions answer: "
-            "its data or a library has changed. Use another --out."
-        )
+    def measure(self, arm: Answerer, cases: list[Row]) -> Iterator[Row]:
+        """Once an arm has run out of memory on a cell, it leaves the rest of that cell."""
+        task, length, index = (cases[0][column] for column in self.key)
+        if (task, length, arm.name) in self._failed:
+            return
+        sample, facts = self._sample(task, length, index)
+        try:
+            yield cases[0] | facts | self._prediction(arm, task, sample)
+            return
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        gc.collect()
+        torch.cuda.empty_cache()
+        self._failed.add((task, length, arm.name))
+        logger.warning("%s ran out of memory on %s at %d. The other cells go on.", arm.name, task, length)
 
+    def summarise(self, predictions: list[Row], arms: list[str]) -> dict[str, Any]:
+        return results.summarise(predictions, self._source.cells, arms) | {"data": self._source.origins}
 
-def _described(cell: Cell, index: int, sample: Sample, used: int) -> Row:
-    return {
-        "task": cell.task,
-        "length": cell.length,
-        "index": index,
-        "sample": sample.digest(),
-        "references": list(sample.outputs),
-        "depth": sample.depth(),
-        "over_length": used > cell.length,
-    }
+    def report(self, results: dict[str, Any]) -> list[Table | str]:
+        return [*tables.tables(results), *tables.notes(results)]
 
+    def plot(self, results: dict[str, Any], predictions: list[Row], title: str, folder: Path) -> None:
+        needles = [r for r in predictions if r["task"].startswith("niah") and None not in (r["depth"], r["score"])]
+        for plot, rows, path in (
+            (charts.plot_scores, results["means"], folder / "scores.png"),
+            (charts.plot_needles, needles, folder / "needles.png"),
+        ):
+            path.unlink(missing_ok=True)
+            if rows:
+                plot(rows, title, path)
 
-def _attempt(arms: Arms, name: str, cell: Cell, sample: Sample) -> Row | None:
-    """An arm's prediction and score. None if memory ran out, which is not saved, so that a resumed job tries again."""
-    prompter = arms.prompter
-    try:
-        with measured(device_of(arms.lm.model.norm)) as cost:
-            reply = arms.answer(name, sample.query(), prompter.allowance(TASKS[cell.task].answer_tokens))
-    except TooLongError:
-        return {"score": None}
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-    else:
-        prediction = prompter.text(reply.ids)
-        said, cut_off = without_reasoning(prediction, opened=prompter.opens_reasoning)
+    def _build(self, task: str, length: int, index: int) -> tuple[Sample, Row]:
+        sample = self._source.sample(self._cells[task, length], index)
+        facts = {"sample": sample.digest(), "references": list(sample.outputs), "depth": sample.depth()}
+        return sample, facts | {"over_length": tokens_used(self._prompter, task, sample) > length}
+
+    def _prediction(self, arm: Answerer, task: str, sample: Sample) -> Row:
+        context, question = sample.divided()
+        query = Query(question, self._prompter.allowance(TASKS[task].answer_tokens), sample.answer_prefix)
+        with measured(output_device(arm.lm)) as cost:
+            [reply] = arm.answer([context], [query])
+        if reply is None:
+            return {"score": None}
         return {
-            "prediction": prediction,
-            "score": sample_score(cell.task, said, sample.outputs),
-            "cut_off": cut_off,
+            "prediction": reply.text,
+            "score": sample_score(task, reply.said, sample.outputs),
+            "cut_off": reply.cut_off,
             "prompt_tokens": reply.prompt_tokens,
             "seconds": round(cost.seconds, 3),
             "peak_bytes": cost.peak_bytes,
         }
-    gc.collect()
-    torch.cuda.empty_cache()
-    logger.warning("%s ran out of memory on %s at %d. The other cells go on.", name, cell.task, cell.length)
-    return None

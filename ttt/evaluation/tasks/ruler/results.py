@@ -1,27 +1,26 @@
 """From saved predictions to scores, their intervals, paired differences and effective lengths."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from ttt.evaluation.arms import pairs
 from ttt.evaluation.intervals import Interval, difference_interval, mean_interval, score_interval
 from ttt.evaluation.ledger import Row
-from ttt.evaluation.tasks.ruler.names import PAIRS
 from ttt.evaluation.tasks.ruler.samples import Cell
 from ttt.evaluation.tasks.ruler.scoring import EFFECTIVE, task_score
 from ttt.evaluation.tasks.ruler.tasks import TASKS
 
 
-def predictions_of(saved: Mapping[tuple, Row], cell: Cell, arm: str) -> list[Row]:
-    rows = (saved.get((cell.task, cell.length, index, arm)) for index in range(cell.samples))
-    return [row for row in rows if row is not None]
-
-
-def summarise(saved: Mapping[tuple, Row], cells: Sequence[Cell], arms: Sequence[str]) -> dict[str, Any]:
+def summarise(predictions: list[Row], cells: Sequence[Cell], arms: Sequence[str]) -> dict[str, Any]:
     """Scores are in points, from 0 to 100."""
-    rows = [_row(cell, arm, predictions_of(saved, cell, arm)) for cell in cells for arm in arms]
-    pairs = [pair for pair in PAIRS if set(pair) <= set(arms)]
-    differences = [found for cell in cells for pair in pairs if (found := _difference(saved, cell, *pair))]
+    saved: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in predictions:
+        saved[row["task"], row["length"]][row["arm"]].append(row)
+    rows = [_row(cell, arm, saved[cell.task, cell.length][arm]) for cell in cells for arm in arms]
+    compared = [_difference(saved[c.task, c.length], c, *pair) for c in cells for pair in pairs(arms)]
+    differences = [row for row in compared if row]
     means = list(_means(rows, cells, ("arm",), "score"))
     passed = [mean for mean in means if mean["is_ruler_score"] and mean["score"] > EFFECTIVE]
     return {
@@ -62,11 +61,8 @@ def _row(cell: Cell, arm: str, saved: list[Row]) -> Row:
     }
 
 
-def _difference(saved: Mapping[tuple, Row], cell: Cell, arm: str, against: str) -> Row | None:
-    own, other = (
-        {row["index"]: row["score"] for row in predictions_of(saved, cell, name) if row["score"] is not None}
-        for name in (arm, against)
-    )
+def _difference(saved: dict[str, list[Row]], cell: Cell, arm: str, against: str) -> Row | None:
+    own, other = ({r["index"]: r["score"] for r in saved[name] if r["score"] is not None} for name in (arm, against))
     if not (gains := [score - other[index] for index, score in own.items() if index in other]):
         return None
     row = {"task": cell.task, "length": cell.length, "arm": arm, "against": against, "samples": len(gains)}

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Protocol
 
 from ttt.errors import InputError
+from ttt.evaluation.ledger import digest_of
 from ttt.evaluation.prompting import Prompter
-from ttt.evaluation.tasks.ruler.corpora import Corpus
+from ttt.evaluation.tasks.ruler.corpora import Corpus, is_answer
 from ttt.evaluation.tasks.ruler.generators import Family, family
 from ttt.evaluation.tasks.ruler.tasks import TASKS, Sample
-from ttt.io.rows import is_answer, read_rows
+from ttt.io.rows import read_rows
 from ttt.tokens import plain_ids
 
 _TRIES, _SLACK = 7, 0.002  # each try tokenises the sample once
@@ -28,6 +29,8 @@ class Cell:
 
 class Source(Protocol):
     cells: list[Cell]
+    origins: dict[str, str]  # where each text came from
+    digests: dict[str, str]
 
     def sample(self, cell: Cell, index: int) -> Sample: ...
 
@@ -37,15 +40,12 @@ class Generated:
 
     def __init__(self, cells: list[Cell], corpora: Mapping[str, Corpus], prompter: Prompter, seed: int) -> None:
         self.cells, self._corpora, self._prompter, self._seed = cells, corpora, prompter, seed
-        for cell in cells:
-            corpus = corpora.get(TASKS[cell.task].corpus or "")
-            if corpus is not None and 0 < len(corpus.questions) < cell.samples:
-                raise InputError(
-                    f"{cell.task} needs {cell.samples} questions, and {corpus.source!r} has {len(corpus.questions)}. "
-                    f"Use --samples {len(corpus.questions)} or fewer, or the whole dev set."
-                )
+        self.origins = {name: corpus.source for name, corpus in corpora.items()}
+        self.digests = {name: digest_of((corpus.texts, corpus.questions)) for name, corpus in corpora.items()}
+        require_questions(cells, corpora)
         for cell in cells:  # so that a job that cannot finish does not start
-            for index in range(cell.samples if cell.length < 16384 else 1):
+            varies = TASKS[cell.task].kind == "qa" and cell.length < 16384  # by the length of its own paragraphs
+            for index in range(cell.samples if varies else 1):
                 self._smallest(cell, index)
 
     def sample(self, cell: Cell, index: int) -> Sample:
@@ -66,6 +66,16 @@ class Generated:
                 "with its template and answer. Use a greater length, or leave that task out of --tasks."
             )
         return made, used
+
+
+def require_questions(cells: Sequence[Cell], corpora: Mapping[str, Corpus]) -> None:
+    for cell in cells:
+        corpus = corpora.get(TASKS[cell.task].corpus or "")
+        if corpus is not None and 0 < len(corpus.questions) < cell.samples:
+            raise InputError(
+                f"{cell.task} needs {cell.samples} questions, and {corpus.source!r} has {len(corpus.questions)}. "
+                f"Use --samples {len(corpus.questions)} or fewer, or the whole dev set."
+            )
 
 
 def tokens_used(prompter: Prompter, task: str, sample: Sample) -> int:
@@ -96,7 +106,15 @@ def _fitted(made: Family, least_used: int, length: int, used: Callable[[Sample],
 class FromFiles:
     """RULER's JSON Lines files: TASK.jsonl or TASK/validation.jsonl, in folders that may be named by length."""
 
-    def __init__(self, path: Path, tasks: Sequence[str] | None, lengths: Sequence[int] | None, samples: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        tasks: Sequence[str] | None,
+        lengths: Sequence[int] | None,
+        samples: int,
+        encoding: str | None = None,
+    ) -> None:
+        self.origins, self._encoding = {"all tasks": f"RULER's own files, from {path.name}"}, encoding
         self.cells: list[Cell] = []
         self.digests: dict[str, str] = {}
         self._paths: dict[Cell, Path] = {}
@@ -120,11 +138,11 @@ class FromFiles:
 
     def sample(self, cell: Cell, index: int) -> Sample:
         if self._held[0] != (path := self._paths[cell]):
-            self._held = path, _read(path)[0]
+            self._held = path, _read(path, self._encoding)[0]
         return self._held[1][index]
 
     def _add(self, file: Path, task: str, length: int | None, samples: int) -> None:
-        found, longest = _read(file)
+        found, longest = _read(file, self._encoding)
         if length is None and not longest:
             raise InputError(f"{str(file)!r} does not say its length. Give it with --lengths.")
         if length is not None and 0 < longest <= length // 2:
@@ -154,10 +172,10 @@ def _is_length(name: str) -> bool:
     return name.isascii() and name.isdigit() and int(name) % 512 == 0 and 0 < int(name) <= 2**21
 
 
-def _read(path: Path) -> tuple[list[Sample], int]:
+def _read(path: Path, encoding: str | None) -> tuple[list[Sample], int]:
     """A file's samples, and the greatest `length` that they state."""
     samples, longest = [], 0
-    for number, row in enumerate(read_rows(path), 1):
+    for number, row in enumerate(read_rows(path, encoding), 1):
         text, outputs, prefix = row.get("input"), row.get("outputs"), row.get("answer_prefix")
         has_outputs = isinstance(outputs, list) and outputs and all(map(is_answer, outputs))
         if not (isinstance(text, str) and text.strip() and has_outputs and isinstance(prefix, str | None)):

@@ -19,19 +19,3 @@ def sample_score(task: str, prediction: str, references: Sequence[str]) -> float
 
 def task_score(scores: Sequence[float]) -> float:
     return round(sum(scores) / len(scores) * 100, 2)
-
-
-def without_reasoning(reply: str, *, opened: bool = False) -> tuple[str, bool]:
-    """What a reply says outside its reasoning, and whether it was cut off inside that.
-
-    With `opened`, the prompt ended inside the reasoning.
-    """
-    said, is_inside = "", opened
-    for piece in re.split(r"(</?think>)", reply):
-        if piece == "</think>" and not is_inside:
-            said = ""  # an end with no start: all before it was reasoning
-        if piece in ("<think>", "</think>"):
-            is_inside = piece == "<think>"
-        elif not is_inside:
-            said += piece
-    return said, is_inside

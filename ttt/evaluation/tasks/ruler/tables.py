@@ -1,11 +1,12 @@
 """A job's results as tables and notes, for the terminal and for Markdown."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ttt.evaluation.ledger import Row
+from ttt.evaluation.runner import Table
 from ttt.evaluation.tasks.ruler.scoring import EFFECTIVE
 
 _COUNTS = {
@@ -13,18 +14,6 @@ _COUNTS = {
     "over_length": "predictions are for samples that pass their stated length in this tokenizer; none was cut",
     "cut_off": "replies were cut off inside their reasoning, which earns nothing",
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: list[str]
-    rows: list[list[str]]
-    text_columns: int = 2
-
-    def markdown(self) -> str:
-        lines = [self.headers, ["---"] * len(self.headers), *self.rows]
-        return f"{self.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def tables(results: dict[str, Any]) -> Iterator[Table]:
@@ -42,7 +31,7 @@ def tables(results: dict[str, Any]) -> Iterator[Table]:
             peak = max(row["peak_bytes"] for row in own) / 1e9
             costs.append([f"{length:,}", name, f"{tokens:,.0f}", f"{seconds:.2f}", f"{peak:.2f}"])
     if costs:
-        yield Table("Cost of one sample", ["length", "arm", "prompt tokens", "seconds", "peak GB"], costs)
+        yield Table("Cost of one sample", ["length", "arm", "prompt tokens", "seconds", "peak GB"], costs, 2)
 
 
 def notes(results: dict[str, Any]) -> Iterator[str]:
@@ -52,12 +41,22 @@ def notes(results: dict[str, Any]) -> Iterator[str]:
         listed = ", ".join(f"{arm} {f'{length:,}' if length else 'none'}" for arm, length in lengths.items())
         yield f"Effective length (the longest run that scores above {EFFECTIVE}): {listed}."
     yield from (f"Data for {name}: {source}." for name, source in results["data"].items())
-    yield from (f"Shortcut: `{arm}` {what}." for arm, what in results["shortcuts"].items())
     for column, meaning in _COUNTS.items():
         if count := sum(row[column] for row in results["rows"]):
             yield f"{count} {meaning}."
     if count := sum(row["status"] == "unfinished" for row in results["rows"]):
         yield f"{count} cells are unfinished, as memory ran out. The same command resumes them."
+
+
+def log_to_wandb(results: dict[str, Any], project: str, folder: Path | None) -> None:
+    import wandb
+
+    config = {key: results[key] for key in ("model", "settings", "environment", "data")}
+    with wandb.init(project=project, config=config, dir=folder, job_type="ruler") as run:
+        rows = [*results["rows"], *results["means"]]
+        run.log({f"{row['arm']}/{row.get('task', 'mean')}/{row['length']}": row["score"] for row in rows})
+        for number, table in enumerate(tables(results), 1):
+            run.log({f"table {number}": wandb.Table(columns=table.headers, data=table.rows)})
 
 
 def _grid(title: str, rows: list[Row], means: list[Row], column: str) -> Table:
@@ -69,7 +68,7 @@ def _grid(title: str, rows: list[Row], means: list[Row], column: str) -> Table:
         name = row.get("task") or ("RULER (13 tasks)" if row["is_ruler_score"] else f"mean of {row['tasks']} tasks")
         lines.setdefault((row["length"], name), {})[heading(row)] = _cell(row, column)
     body = [[f"{length:,}", name, *(cells.get(h, "-") for h in headings)] for (length, name), cells in lines.items()]
-    return Table(title, ["length", "task", *headings], body)
+    return Table(title, ["length", "task", *headings], body, 2)
 
 
 def _cell(row: Row, column: str) -> str:

@@ -82,25 +82,16 @@ TASKS = {
 
 
 @dataclass(frozen=True)
-class Query:
-    """All that an arm sees of a sample. The input is the context followed by the question."""
-
-    context: str
-    question: str
-    prefix: str
-
-
-@dataclass(frozen=True)
 class Sample:
     input: str
     answer_prefix: str
     outputs: tuple[str, ...]
 
-    def query(self) -> Query:
-        """The input, cut before its last question, or else before its last line."""
+    def divided(self) -> tuple[str, str]:
+        """The context and the question: the input, cut before its last question, or else before its last line."""
         cuts = [match.end() for match in _QUESTION.finditer(self.input)]
         cut = cuts[-1] if cuts else self.input.rstrip().rfind("\n") + 1
-        return Query(self.input[:cut], self.input[cut:], self.answer_prefix)
+        return self.input[:cut], self.input[cut:]
 
     def depth(self) -> float | None:
         """Where the only reference stands in the input, from 0 to 1."""

@@ -1,0 +1,9 @@
+# The baseline of ruler-qwen3-4b.yaml: the same samples, for the model that was trained with no fast weights.
+model: checkpoints/qwen3-4b-baseline/final
+arms: [base]
+lengths: [4k, 8k, 16k, 32k, 64k, 128k]
+samples: 100  # as in the authors' RULER config
+seed: 42
+chat: false  # ours: the checkpoint continues a base model
+yarn: 4  # ours: 32K positions stretched to 128K. The recipe trains with a factor of 2, and the job says so.
+out: results/ruler-qwen3-4b-baseline

@@ -1,0 +1,8 @@
+# The baseline of ruler-qwen3-8b.yaml: the same samples, for the model that was trained with no fast weights.
+model: checkpoints/qwen3-8b-baseline/final
+arms: [base]
+lengths: [4k, 8k, 16k, 32k, 64k]
+samples: 100  # as in the authors' RULER config
+seed: 42
+chat: false  # ours: the checkpoint continues a base model
+out: results/ruler-qwen3-8b-baseline
