@@ -65,11 +65,6 @@ def json_values(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
             yield f"{name}, line {line}", value
 
 
-def is_answer(value: object) -> bool:
-    """Whether a file's value can be a reference. A blank one would be found in every prediction."""
-    return isinstance(value, str | int) and bool(str(value).strip())
-
-
 def _with_the_rest(first: str, lines: Iterator[str], name: str) -> str:
     whole = io.StringIO()
     whole.write(first)
@@ -91,11 +86,6 @@ def _parquet(path: Path, column: str | None) -> Iterator[Any]:
                 yield from batch.to_pylist()
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"{str(path)!r} is not a whole Parquet file ({error}). Fetch or write it again.") from None
-
-
-def save_results(results: Mapping[str, Any], folder: Path) -> None:
-    write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
-    write_csv(folder / "results.csv", results["rows"])
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], text_columns: Sequence[str] = ()) -> None:
