@@ -1,4 +1,4 @@
-"""The figures of docs/audit.md: how well blame, policies, erasure, replay and exports do their jobs."""
+"""The figures of docs/audit.md: how well blame, policies, erasure, replay, compaction and exports do their jobs."""
 
 import random
 import secrets
@@ -144,6 +144,16 @@ class AuditBench:
                 "records": max(write.error for write in writes[:16]),
                 "reads": max(write.error for write in writes[16:]),
             }
+
+    def compaction(self) -> Rows:
+        session = self.store.session(secrets.token_hex(4), self.model, self.tokenizer)
+        session.read(self.book[:600])
+        twin, done = session.branch(secrets.token_hex(4)), session.compact()
+        pair = [self.store.session(each.name, self.model, self.tokenizer) for each in (session, twin)]  # from the disk
+        for each in pair:
+            each.read(self.book[600:1200])
+        same = all(map(torch.equal, *(each.deltas().values() for each in pair)))
+        yield {"bytes before": done.bytes_before, "bytes after": done.bytes_after, "same bits after a read": same}
 
     def export(self) -> Rows:
         require_extra("peft", "train", "This part")

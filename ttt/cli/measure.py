@@ -15,7 +15,7 @@ from ttt.cli.output import Encoding
 from ttt.errors import ConfigError
 from ttt.io.text import read_text
 
-AUDIT = ("policy", "blame", "erasure", "replay", "export")
+AUDIT = ("policy", "blame", "erasure", "replay", "compaction", "export")
 
 app = typer.Typer(no_args_is_help=True, help="Longer benchmarks than `ttt bench`. Each prints lines of JSON.")
 
@@ -76,7 +76,7 @@ def audit(
     seed: Annotated[int, typer.Option(min=0)] = 7,
     encoding: Encoding = None,
 ) -> None:
-    """How well blame, policies, erasure, replay and exports work: the figures of docs/audit.md."""
+    """How well blame, policies, erasure, replay, compaction and exports work: the figures of docs/audit.md."""
     wanted = jobs.parse_names("--parts", parts, AUDIT)
 
     from ttt.bench.audit import AuditBench
