@@ -80,6 +80,9 @@ class Index:
         """0 for a passage with no embedding."""
         return self._embeddings.view().reshape(len(self), self._width) @ query.numpy()
 
+    def embedding(self, row: int) -> Tensor:
+        return torch.tensor(self._embeddings.view()[row * self._width : (row + 1) * self._width])
+
     def counts(self, terms: Sequence[str]) -> NDArray[np.float32]:
         """How often each of these distinct terms stands in each passage: [terms, passages]."""
         words, ends = self._words.view(), self._lengths.view().cumsum()
@@ -90,9 +93,10 @@ class Index:
         return counts
 
     def bm25(self, counts: NDArray[np.float32]) -> NDArray[np.float64]:
-        """Each term's part of each passage's score, as Lucene computes it: [terms, passages]."""
-        lengths = self._lengths.view()
-        return rarities(counts)[:, None] * counts / (counts + _K1 * (1 - _B + _B * lengths / (lengths.mean() or 1)))
+        """Each term's part of each passage's score: [terms, passages]."""
+        lengths, having = self._lengths.view(), (counts > 0).sum(1, keepdims=True)
+        rarities = np.log1p((len(lengths) - having + 0.5) / (having + 0.5))
+        return rarities * counts * (_K1 + 1) / (counts + _K1 * (1 - _B + _B * lengths / (lengths.mean() or 1)))
 
     def _add(self, write: str, entries: Entries) -> None:
         is_comparable = entries.encoder == self._encoder
@@ -112,9 +116,3 @@ class Index:
                 self._lengths.delete(row, extent.passages)
                 self._salts[extent.salt] -= 1
                 del self._extents[write]
-
-
-def rarities(counts: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Each term's inverse document frequency."""
-    having = (counts > 0).sum(1)
-    return np.log1p((counts.shape[1] - having + 0.5) / (having + 0.5))

@@ -1,6 +1,6 @@
 """Choose the passages for a prompt, or none. This is retrieval: it knows neither the language model nor the store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,10 +8,15 @@ import numpy as np
 
 from ttt.records.encoder import Encoder, encoder_name, load_encoder
 from ttt.records.entries import Entries
-from ttt.records.index import Index, rarities
-from ttt.records.terms import terms
+from ttt.records.index import Index
+from ttt.records.judge import judge_name, load_judge
+from ttt.records.matching import Match
+from ttt.records.terms import names
+from ttt.records.verdict import Candidate, corrects, is_near_miss, is_related, restates
 
-_CHARACTERS = 1200  # of a prompt's end, which is all that selection looks at
+_CANDIDATES = 4  # beyond those asked for. A correction that ranks lower is missed.
+_UP = 0.17
+_LINKED = 3  # passages at most may share a name for it to link them
 
 
 @dataclass(frozen=True)
@@ -49,21 +54,43 @@ class Selector:
         return self._index.nbytes()
 
     def rank(self, prompt: str, count: int) -> list[Hit]:
-        """The best passages by meaning and by words, whether or not they fit."""
+        """The best passages by meaning and by words, whether or not they fit. Of equals, the newest comes first."""
         if not len(self):
             return []
-        prompt = prompt[-_CHARACTERS:]
-        counts = self._index.counts(list(dict.fromkeys(terms(prompt))))
-        scores = self._index.bm25(counts).sum(0) * 2.5 / (rarities(counts).sum() or 1)
-        if self._encoder:
-            scores = scores * 0.3 + self._index.cosines(self._encoder.query(prompt))
-        writes, owners, passages, ages = self._index.places()
-        rows = np.lexsort((-ages, -scores))[:count]
-        return [Hit(writes[owners[row]], int(passages[row]), float(scores[row])) for row in rows]
+        search = _Search(prompt, self._index, self._encoder)
+        return search.hits(search.ranked[:count])
 
     def select(self, prompt: str, read: Read, count: int = 1) -> list[Hit]:
-        """Up to `count` passages that fit the prompt, the best first."""
-        return [hit for hit in self.rank(prompt, count) if hit.score > (0.65 if self._encoder else 0.2)]
+        """Up to `count` passages that fit the prompt, the best first and with corrections applied."""
+        if not len(self):
+            return []
+        search = _Search(prompt, self._index, self._encoder)
+        match, judge = search.match, self._encoder and load_judge(judge_name())
+        best, *others = search.candidates(search.ranked[: count + _CANDIDATES], read)
+        if not is_related(match, best) or is_near_miss(match, best, judge):
+            return []
+
+        field = match.scores[search.ranked[5]] if len(self) > 5 else 0.25
+        rest = [best, *others]
+        for new in sorted(others[:_CANDIDATES], key=lambda candidate: candidate.age):
+            if new.age > best.age and (
+                restates(match, best, new)
+                or (match.scores[new.row] > field + _UP and corrects(match, best, new, judge))
+            ):
+                if not (restates(match, best, new) and search.owners[best.row] == search.owners[new.row]):
+                    rest = [each for each in rest if each is not best]
+                best = new
+        floor = match.scores[search.ranked[0]] / 2
+        more = [
+            each for each in rest if each is not best and match.scores[each.row] > floor and is_related(match, each)
+        ]
+        chosen = [best, *more][:count]
+        for candidate in chosen:  # which grows, so that a chain is followed link by link
+            if len(chosen) < count:
+                taken = {each.row for each in chosen}
+                rows = [row for row in search.linked(candidate) if row not in taken]
+                chosen += search.candidates(rows[: count - len(chosen)], read)
+        return search.hits(candidate.row for candidate in chosen)
 
     @cached_property
     def _encoder(self) -> Encoder | None:
@@ -71,8 +98,30 @@ class Selector:
 
     @cached_property
     def _index(self) -> Index:
-        encoder = self._encoder
-        return Index(encoder.name, encoder.model.get_embedding_dimension()) if encoder else Index("", 0)
+        return Index(self._encoder.name, self._encoder.width) if self._encoder else Index("", 0)
+
+
+class _Search:
+    """One prompt's view of the index."""
+
+    def __init__(self, prompt: str, index: Index, encoder: Encoder | None) -> None:
+        self._index, self.match = index, Match(prompt, index, encoder)
+        self._writes, self.owners, self._passages, self._ages = index.places()
+        self.ranked: list[int] = np.lexsort((-self._ages, -self.match.scores)).tolist()
+
+    def hits(self, rows: Iterable[int]) -> list[Hit]:
+        scores = self.match.scores
+        return [Hit(self._writes[self.owners[row]], int(self._passages[row]), float(scores[row])) for row in rows]
+
+    def candidates(self, rows: list[int], read: Read) -> list[Candidate]:
+        pairs = zip(rows, read(self.hits(rows)), strict=True)
+        return [Candidate(row, int(self._ages[row]), self._index.embedding(row), text) for row, text in pairs]
+
+    def linked(self, candidate: Candidate) -> list[int]:
+        """The rows that share a rare name with the candidate, the oldest first."""
+        has = self._index.counts(list(frozenset[str]().union(*names(candidate.text or "")))) > 0
+        rows = np.flatnonzero(has[has.sum(1) <= _LINKED].any(0))
+        return rows[self._ages[rows].argsort()].tolist()
 
 
 def over(passages: Sequence[str], encoder: str | None = None) -> Callable[[str, int], list[int]]:

@@ -1,0 +1,58 @@
+"""The judge: a small natural language inference model, which reads two texts together.
+
+An encoder puts "my sister's birthday" beside "my brother's birthday". The judge sees that they conflict.
+"""
+
+import os
+import warnings
+from functools import cache
+from pathlib import Path
+
+from ttt.errors import LoadError, TTTWarning
+from ttt.records.encoder import NONE
+from ttt.records.pretrained import Network, fetch
+
+DEFAULT_JUDGE = "cross-encoder/nli-deberta-v3-xsmall"
+_LABELS = ("contradiction", "entailment", "neutral")
+
+
+class Judge:
+    """Each figure is the log of the odds against "neutral", so 0 is undecided."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        from transformers import AutoModelForSequenceClassification
+
+        self._network = Network(folder, AutoModelForSequenceClassification)
+        self._columns = {label.lower(): int(at) for at, label in self._network.model.config.id2label.items()}
+        if set(self._columns) != set(_LABELS):
+            raise LoadError(f"The judge {name!r} must have the labels {', '.join(_LABELS)}, as {DEFAULT_JUDGE!r} has.")
+
+    def contradicts(self, premise: str, hypothesis: str) -> float:
+        return self._odds("contradiction", premise, hypothesis)
+
+    def implies(self, premise: str, hypothesis: str) -> float:
+        return self._odds("entailment", premise, hypothesis)
+
+    def _odds(self, label: str, premise: str, hypothesis: str) -> float:
+        logits = self._network([premise], [hypothesis])[0].logits[0]
+        return float(logits[self._columns[label]] - logits[self._columns["neutral"]])
+
+
+def judge_name() -> str:
+    return os.environ.get("TTT_JUDGE") or DEFAULT_JUDGE
+
+
+@cache
+def load_judge(name: str) -> Judge | None:
+    """Once in a process. None, with a warning, if the model is not on this machine and cannot be downloaded."""
+    if name == NONE:
+        return None
+    if folder := fetch(name):
+        return Judge(name, folder)
+    warnings.warn(
+        f"The judge {name!r} is not on this machine and cannot be downloaded, so selection will miss corrections and "
+        f"take near misses for answers. Set TTT_JUDGE to a folder that holds it, or to {NONE!r} to silence this.",
+        TTTWarning,
+        stacklevel=2,
+    )
+    return None
