@@ -1,11 +1,14 @@
 import copy
 
 import pytest
+import torch
 
 import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, OTHER, PROMPT
 from tests.helpers import call, learned
 from tests.storage.helpers import contents
+from ttt.sessions.memory import Memory
+from ttt.sessions.questions import Question
 
 
 def really(session, found, ids, prompt=PROMPT, chat=False):
@@ -36,7 +39,9 @@ def test_the_log_probability_is_that_of_the_stock_model_with_the_delta_added(ses
     session.remember(FACT)
     found, merged = ttt.blame(session, PROMPT, " zq9"), ttt.unpatch(copy.deepcopy(model))
     merged.model.layers[2].mlp.down_proj.weight.data += session.deltas(PROMPT)[2]
-    ids = tokenizer(PROMPT + " zq9", return_tensors="pt").input_ids
+    step = session.plan(Question(PROMPT, chat=False)).steps[0]
+    assert step.length >= 4
+    ids = torch.tensor([step.ids + found.token_ids])
     expected = call(merged, ids)[0][0, -5:-1].log_softmax(-1).gather(1, ids[0, -4:, None]).sum()
     assert found.log_probability == pytest.approx(expected.item(), abs=1e-4)
 
@@ -44,7 +49,7 @@ def test_the_log_probability_is_that_of_the_stock_model_with_the_delta_added(ses
 def test_a_fact_told_twice_is_a_group(session):
     question = "What is the vault code of Mira?"
     session.remember(CHANGED)
-    old, new = session.remember(FACT), session.remember(f"{OTHER} {FACT}")
+    old, new = session.remember(FACT), session.remember([OTHER, FACT])
     found = ttt.blame(session, PROMPT)
     assert [cause.id for cause in found.writes if cause.used] == [new.id]
     (group,) = found.groups
@@ -68,3 +73,22 @@ def test_what_cannot_be_measured_is_listed(session):
     assert {cause.id for cause in found.writes} == {second.id, third.id} and second.id in found.unchecked[first.id]
     old, _ = session.remember(FACT), session.remember(CHANGED)
     assert set(ttt.blame(session, PROMPT, max_writes=1).unchecked) == {first.id, second.id, old.id}
+
+
+@pytest.mark.parametrize("erasures", [1, 9])
+def test_a_write_that_is_forgotten_meanwhile_gives_a_result_or_a_clear_error(session, store, monkeypatch, erasures):
+    ids = [session.remember(f"{PROMPT} {number}.").id for number in range(5)]
+    plan, left = Memory.plan, iter(ids[::-1][:erasures])
+
+    def racing(memory, question):
+        found = plan(memory, question)
+        if found.selected == ids[-1:] and next(left, None):
+            store.session("mira").forget(ids.pop())
+        return found
+
+    monkeypatch.setattr(Memory, "plan", racing)
+    if erasures == 1:
+        assert ttt.blame(session, PROMPT).text == " 3."
+    else:
+        with pytest.raises(ttt.StoreError, match="Try again"):
+            ttt.blame(session, PROMPT)

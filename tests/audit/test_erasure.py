@@ -133,7 +133,7 @@ def test_writes_go_when_the_retention_period_has_passed(session, store, monkeypa
 def test_forget_lets_go_of_the_tensors_at_once(session):
     write, _ = session.remember(FACT), session.remember(OTHER)
     session.deltas(PROMPT)
-    held = weakref.ref(session.loaded.records(write.id).values)
+    held = weakref.ref(session.loaded.library.source(write.id))
     gc.collect()
     assert held() is not None
     session.forget(write)
@@ -146,8 +146,7 @@ def test_a_live_session_neither_walks_nor_rereads_its_history(tmp_path, model, t
     answer, follow, read = session.complete("Mira lives in", 2), chain.follow, []
     with monkeypatch.context() as patch:
         patch.setattr(History, "in_force", None)
-        patch.setattr("ttt.storage.files.read_checked", None)
-        patch.setattr("ttt.sessions.loaded.Index", None)
+        patch.setattr("ttt.records.selector.Selector.update", None)
         patch.setattr(
             chain, "follow", lambda path, history, rows: read.extend(rows := list(rows)) or follow(path, history, rows)
         )

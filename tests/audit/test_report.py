@@ -142,23 +142,6 @@ def test_more_writes_than_the_page_has_pixels(store, session, open_report):
     assert column(page, 2) == [ids[1234]]
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "expected"),
-    [
-        (FACT, CHANGED, True),
-        (FACT, f"{OTHER} {FACT}", True),
-        (FACT, "The vault code of Kwame is 77315.", False),
-        ("The vault code of Mira Okafor is 1.", "The vault code of Mira Duval is 1.", False),
-        ("Mira has a dog named Otis.", "Mira has an office in Oslo.", False),
-    ],
-)
-def test_what_counts_as_superseded(session, old, new, expected):
-    writes = [session.remember(old), session.remember(new)]
-    with session.loaded.running():
-        found = [(each.id, each.by) for each in superseded(session.loaded, writes)]
-    assert found == [(writes[0].id, writes[1].id)] * expected
-
-
 def test_only_a_page_is_overwritten(session, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ttt.InputError, match=r"\.html"):

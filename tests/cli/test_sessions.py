@@ -1,5 +1,6 @@
 import io
 import json
+import signal
 import subprocess
 import sys
 
@@ -113,3 +114,25 @@ def test_a_damaged_file_is_named(ttt, written, store):
     assert ttt("ask", "mira", PROMPT).fails_with("damaged")
     result = ttt("verify")
     assert result.code == 1 and payload.name in result.out
+
+
+def test_a_reply_says_whether_it_is_from_memory(ttt, written, monkeypatch):
+    known, unknown = (ttt("ask", "mira", each) for each in ("What is the vault code of Mira?", "Why do owls hunt?"))
+    assert (known.out.strip(), known.err.strip()) == (FACT, f"(from {written})")
+    assert "not from memory" in unknown.err
+    monkeypatch.setattr("sys.stdin", io.StringIO("Why do owls hunt?"))
+    assert "not from memory" in ttt("chat", "mira", "--max-new-tokens", 2).err
+
+
+def test_a_long_file_shows_progress_and_an_interruption_keeps_nothing(ttt, written, tmp_path, monkeypatch):
+    (file := tmp_path / "notes.txt").write_text("\n\n".join(f"Łódź has {n} owls." for n in range(60)), "cp1250")
+    with monkeypatch.context() as patch:
+        patch.setattr("ttt.records.records.to_tensors", lambda records: signal.raise_signal(signal.SIGINT))
+        result = ttt("remember", "mira", "--file", file, "--encoding", "cp1250")
+    assert result.code == 130 and "Tokens remembered: " in result.err and "Nothing of this text was kept" in result.err
+    assert len(ttt("log", "mira", "--json").json()["writes"]) == 1
+
+
+def test_a_huge_line_is_refused_before_the_model_loads(ttt, tmp_path):
+    (tmp_path / "line.txt").write_text("ab" * 2_000_000)
+    assert ttt("remember", "mira", "--file", tmp_path / "line.txt", "--model", tmp_path / "none").fails_with("limit")

@@ -2,26 +2,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ttt.records.packing import Packed, pack_directions, rounded, unpack_directions
+from ttt.records.packing import Packed, pack_directions, unpack_directions
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 8), (3, 48), (300, 96)])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 12), (3, 48), (300, 96)])
 def test_each_key_comes_back_as_its_nearest_level(tokens, width):
     torch.manual_seed(0)
-    keys = (torch.randn(tokens, 2, width) ** 3).bfloat16()
-    keys[0, 0] = 0
-    packed = Packed.of(keys)
-    groups = keys.float().view(*packed.scales.shape, -1)
+    keys = (torch.randn(tokens, width) ** 3).bfloat16().float()
+    keys[0, :32] = 0
+    groups = F.pad(keys, (0, -width % 32)).view(tokens, -1, 32)
     largest = groups.abs().amax(-1, keepdim=True)
     steps = (15 * (groups.abs() / largest).nan_to_num().sqrt()).round() / 15
-    torch.testing.assert_close(packed[:], (groups.sign() * steps**2 * largest).flatten(-2))
-    assert torch.equal(packed[1:3], packed[:][1:3])
-    assert 8 * packed.bits.numel() == 5 * keys.numel()
-
-
-def test_a_width_that_fills_no_byte_is_left_whole():
-    keys = torch.randn(3, 2, 12).bfloat16()
-    assert torch.equal(rounded(keys), keys)
+    packed = Packed.of(keys)
+    torch.testing.assert_close(packed.unpacked(width), (groups.sign() * steps**2 * largest).flatten(1)[:, :width])
+    assert 8 * packed.bits.numel() == 5 * groups.numel()
 
 
 def test_directions_are_rounded_once_only():

@@ -10,8 +10,10 @@ PROMPT = "The code of Mira is"
 
 
 def tensors_of(session):
-    view = session.loaded.at()
-    return [weakref.ref(view.index), *map(weakref.ref, view.deltas.values())]
+    """Weak references to what a session holds of its records and of its reads."""
+    session.deltas(PROMPT)
+    memory = session.loaded.at()
+    return [weakref.ref(held) for held in (*map(memory.library.source, memory.ids), *memory.read_deltas.values())]
 
 
 @pytest.mark.parametrize(("max_memory", "stays"), [(0, False), (2**30, True)])
@@ -33,7 +35,7 @@ def test_erasing_reaches_an_idle_object_of_the_same_session(open_session, store,
     idle, other = open_session(), open_session("other")
     for session in (idle, other):
         writes = [session.read("A text that is longer than a chunk."), session.remember(f"{PROMPT} 4821.")]
-    gone, kept = [*tensors_of(other), weakref.ref(other.loaded.records(writes[1].id))], tensors_of(idle)
+    gone, kept = tensors_of(other), tensors_of(idle)
     if how == "delete":
         store.delete("other")
     elif how == "branches":
