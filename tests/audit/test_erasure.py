@@ -146,7 +146,7 @@ def test_a_live_session_neither_walks_nor_rereads_its_history(tmp_path, model, t
     answer, follow, read = session.complete("Mira lives in", 2), chain.follow, []
     with monkeypatch.context() as patch:
         patch.setattr(History, "in_force", None)
-        patch.setattr("ttt.records.selector.Selector.update", None)
+        patch.setattr("ttt.sessions.sources.stored_entries", None)
         patch.setattr(
             chain, "follow", lambda path, history, rows: read.extend(rows := list(rows)) or follow(path, history, rows)
         )

@@ -5,7 +5,6 @@ import pytest
 
 import ttt
 from tests.audit.helpers import BOOKS, CHANGED, FACT, HOSTILE, OTHER
-from ttt.audit.superseded import superseded
 from ttt.bench.journal import fill
 from ttt.modeling.parts import base_norm
 

@@ -46,7 +46,8 @@ def test_a_passage_that_needs_several_records_is_recited_exactly_and_only_under_
 
 
 @pytest.mark.parametrize(
-    "prompt", ["The wifi password is", "the WIFI  password is ", "Hm. The wifi password is Pl", "router today.\nThe wifi"]
+    "prompt",
+    ["The wifi password is", "the WIFI  password is ", "Hm. The wifi password is Pl", "router today.\nThe wifi"],
 )
 def test_a_completion_goes_on_from_where_the_prompt_leaves_off(session, prompt):
     answer = session.complete(prompt, 99)
@@ -83,7 +84,9 @@ def test_phrase_answers_as_the_plain_model_does_with_the_recitation_in_view(sess
     answer = session.ask(WIFI, 8, phrase=True)
     plain = session.ask(with_passages(WIFI, answer.recalled, chat=True), 8, at="clean")
     assert answer.recalled[0] == ROUTER and answer.write_ids[0] == session.ids()[0]
-    assert (answer.text, answer.usage) == (plain.text, plain.usage) and answer.text != session.ask(WIFI, 8, at="clean").text
+    assert (answer.text, answer.usage) == (plain.text, plain.usage) and answer.text != session.ask(
+        WIFI, 8, at="clean"
+    ).text
 
 
 def test_a_batch_takes_histories(session):
@@ -157,7 +160,9 @@ def test_a_document_is_selected_audited_and_forgotten_like_any_write(open_sessio
     for each in (session, never):
         each.remember(BEES)
     progress = []
-    write = session.absorb("The ferry to Skarvik leaves from the north quay.", on_progress=lambda *at: progress.append(at))
+    write = session.absorb(
+        "The ferry to Skarvik leaves from the north quay.", on_progress=lambda *at: progress.append(at)
+    )
     answer = session.ask(question, 8)
     assert (answer.write_ids, answer.recalled, progress[-1]) == ([write.id], [], (1, 1))
     assert sorted(session.deltas(question, chat=True)) == [0, 1, 2] and session.ask("Who keeps bees?").text == BEES

@@ -11,9 +11,10 @@ PROMPT = "The code of Mira is"
 
 def tensors_of(session):
     """Weak references to what a session holds of its records and of its reads."""
-    session.deltas(PROMPT)
     memory = session.loaded.at()
-    return [weakref.ref(held) for held in (*map(memory.library.source, memory.ids), *memory.read_deltas.values())]
+    held = [weakref.ref(each) for each in (*map(memory.library.source, memory.ids), *memory.read_deltas.values())]
+    session.deltas(PROMPT)
+    return held
 
 
 @pytest.mark.parametrize(("max_memory", "stays"), [(0, False), (2**30, True)])

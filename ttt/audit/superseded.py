@@ -49,7 +49,7 @@ def _suspects(writes: list[Write]) -> Iterator[tuple[Write, str, Write, str, str
                 found, shared = narrower, shared + 1
             if shared:
                 new, newer = later[(found & -found).bit_length() - 1]
-                if newer == sentence:
+                if newer == sentence and shared > _VALUE:  # a list's short item may stand in another list too
                     yield write, sentence, new, newer, None
                 elif _restates([word[0] for word in words], shared, _WORD.findall(newer)):
                     yield write, sentence, new, newer, sentence[: words[shared - 1].end()]

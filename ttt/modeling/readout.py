@@ -19,13 +19,19 @@ def predictions(lm: Any, hidden: Tensor) -> Tensor:
     return torch.cat([lm.lm_head(states).argmax(-1).cpu() for states in hidden.split(LOGIT_ROWS)])
 
 
-def margins(lm: Any, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """After each hidden state [n, d]: the label's logit minus that of the likeliest other token, and that token."""
-    leads, rivals = [], []
+def log_chances(lm: Any, hidden: Tensor) -> Tensor:
+    """Each token's log-probability after one hidden state [d]."""
+    return lm.lm_head(hidden).float().log_softmax(-1).cpu()
+
+
+def margins(lm: Any, hidden: Tensor, labels: Tensor, rivals: int = 1) -> tuple[Tensor, Tensor]:
+    """After each hidden state [n, d]: by how much the label's logit leads, and the likeliest others [n, rivals]."""
+    leads, others = [], []
     for states, wanted in zip(hidden.split(LOGIT_ROWS), labels.split(LOGIT_ROWS), strict=True):
         logits = lm.lm_head(states).float()
-        own = logits.gather(1, wanted := wanted.to(logits.device)[:, None])[:, 0]
-        best, rival = logits.scatter_(1, wanted, -torch.inf).max(-1)
-        leads.append((own - best).cpu())
-        rivals.append(rival.cpu())
-    return torch.cat(leads), torch.cat(rivals)
+        places = torch.arange(len(logits), device=logits.device), wanted.to(logits.device)
+        own, logits[places] = logits[places], -torch.inf
+        best = logits.topk(rivals)
+        leads.append((own - best.values[:, 0]).cpu())
+        others.append(best.indices.cpu())
+    return torch.cat(leads), torch.cat(others)

@@ -23,7 +23,7 @@ from ttt.modeling.parts import hidden_states, layer_device
 from ttt.modeling.patching import own_pass
 from ttt.modeling.prior import prior_of
 from ttt.modeling.probes import Probe, probing
-from ttt.modeling.readout import margins
+from ttt.modeling.readout import log_chances, margins
 from ttt.records.lexicon import Lexicon, record_layer
 from ttt.records.packing import Packed, pack_directions, unpack_directions
 from ttt.records.passages import LONGEST
@@ -34,7 +34,7 @@ from ttt.rules.prior import Prior
 from ttt.tokens import decode, plain_ids, require_embedded, start_ids
 
 _OPENING = "Note:\n"  # a text's first tokens have huge activations, which no value could outweigh
-_PUSH = 6.0  # times the lexicon's strength: enough to outweigh all that the model would rather say
+_PUSH = 16.0  # times the lexicon's strength: enough to outweigh all that the model would rather say
 _KEY_DAMPING = 0.1  # of the keys' second moment, which is measured on few samples
 _RIDGE = 1e-3  # as a share of a typical key's square: the fit all but interpolates
 _MARGIN = 0.1  # nats by which each token must win in the check, as batches round differently
@@ -97,7 +97,7 @@ class Recorder:
                 f"The model cannot recite {len(faulty):,} of these {len(rows):,} passages exactly, even in pieces "
                 f"(the first is number {min(faulty) + 1}). They are kept, but may come back with mistakes.",
                 TTTWarning,
-                stacklevel=2,
+                stacklevel=5,
             )
         return [[records[start] for start in sorted(records)] for records in written]
 
@@ -131,6 +131,12 @@ class Recorder:
         with probing(Probe(watch=(self.layer,), stop_after=self.layer)) as probe:
             hidden_states(self.lm, torch.tensor([ids]))
         return probe.keys[self.layer][0].float().cpu()
+
+    def cue(self, text: str) -> tuple[Tensor, Tensor]:
+        """The clean model's last key [f] after the opening and a text, and the next token's log-probabilities."""
+        with probing(Probe(watch=(self.layer,))) as probe:
+            hidden = hidden_states(self.lm, torch.tensor([self.opening + plain_ids(self.tokenizer, text)]))
+        return probe.keys[self.layer][0, -1].float().cpu(), log_chances(self.lm, hidden[0, -1])
 
     def spell(self, values: Sequence[Tensor]) -> list[list[int]]:
         """The tokens that each of these stored values [n, d] stand for."""

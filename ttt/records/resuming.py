@@ -16,6 +16,9 @@ from ttt.records.terms import terms
 from ttt.tokens import decode
 
 _QUOTED = 24  # characters of a passage that are no coincidence at a prompt's end
+_NAT = 0.04  # what a nat of a word's rarity counts for, beside the cosine of two keys
+_RAREST = 12.0  # nats, past which a word is only longer
+_WORD = re.compile(r"\s*(?:[\u3000-\u9fff]|[^\s\u3000-\u9fff]+)")  # in Chinese and Japanese, each character
 _ENDS_A_SENTENCE = re.compile(r"[.!?。！？؟]\s*\Z")
 
 
@@ -36,8 +39,10 @@ class Passage:
         (self.ids,) = recorder.spell([torch.cat([record.values for record in records])])
         self.text = decode(recorder.tokenizer, self.ids)
 
-    def after(self, prompt: str, cue: Callable[[], Tensor], *, linked: str | None = None) -> list[Stretch]:
-        """What goes on from the prompt, whose last key `cue` gives: the rest of the passage, if there is any.
+    def after(
+        self, prompt: str, cue: Callable[[], tuple[Tensor, Tensor]], *, linked: str | None = None
+    ) -> list[Stretch]:
+        """What goes on from the prompt, whose `Recorder.cue` this is: the rest of the passage, if there is any.
 
         With `linked`, the text of the passages that came before in the same answer, it is only the rest of each
         sentence that bears on the prompt or on that text.
@@ -59,17 +64,24 @@ class Passage:
         prefixes = (decode(self._recorder.tokenizer, self.ids[:count]) for count in range(len(self.ids)))
         return [*(len(prefix.rstrip("\ufffd")) for prefix in prefixes), len(self.text)]
 
-    def _best_start(self, tokens: range, starts: list[int], known: set[str], cue: Tensor) -> int:
-        """For a reworded prompt: the word that follows the key most like the prompt's, and that the prompt lacks."""
-        recorder = self._recorder
-        keys = torch.cat([cue[None], *map(recorder.keys, self.records)]).to(recorder.inverse.device)
+    def _best_start(self, tokens: range, starts: list[int], known: set[str], cue: tuple[Tensor, Tensor]) -> int:
+        """For a reworded prompt: of the words that it lacks, the one that best fits as its next.
+
+        That word follows a key like the prompt's last, is rare, and is likelier after the prompt than anywhere.
+        """
+        recorder, (key, chances) = self._recorder, cue
+        keys = torch.cat([key[None], *map(recorder.keys, self.records)]).to(recorder.inverse.device)
         spread = keys @ recorder.inverse
         norms = (spread * keys).sum(-1).clamp(min=1e-20).sqrt()
         cosines = [0.0, *(spread[1:] @ keys[0] / (norms[1:] * norms[0])).tolist()]  # at the key before each token
-        words = {match.start(): match[0] for match in re.finditer(r"\s*\S+", self.text)}
-        places = [i for i in tokens if starts[i] in words and starts.index(starts[i]) == i] or [tokens[0]]
-        new = [i for i in places if set(terms(words.get(starts[i], ""))) - known]
-        return max(new or places, key=cosines.__getitem__)
+        rarities = recorder.lexicon.rarity[self.ids]
+        scores: dict[int, tuple[bool, float]] = {}
+        for word in _WORD.finditer(self.text):
+            if (first := bisect_left(starts, word.start())) in tokens and starts[first] == word.start():
+                rarity = min(float(rarities[first : bisect_left(starts, word.end())].sum()), _RAREST)
+                lift = float(chances[self.ids[first]] + rarities[first])
+                scores[first] = not known.issuperset(terms(word[0])), cosines[first] + _NAT * (rarity + lift / 2)
+        return max(scores, key=scores.__getitem__, default=tokens.start)
 
 
 def _end_of_quotation(text: str, prompt: str) -> int | None:

@@ -12,7 +12,7 @@ from ttt.modeling.readout import as_hidden, margins, predictions
 from ttt.records.lexicon import Lexicon
 
 _CLEAR = 8.0  # nats by which a value's token should win: it then survives sampling
-_STEPS = (0.4, 0.4, 0.2, 0.2, 0.1, 0.1)  # by which a value that does not is turned away from its rival
+_RIVALS, _TURNS, _TURN = 8, 32, 0.1  # a value that does not is turned away from so many rivals, in small steps
 _SKETCH = 32  # this many of a value's entries tell it from every other token's
 _SAME = 0.995  # the cosine of a value with itself after rounding is above this
 
@@ -27,18 +27,24 @@ class Values:
         """Unit vectors [n, d]. Nearly every token wins along its whitened output embedding; the others are mended."""
         plain = self.from_directions(self._lexicon.directions(self._lm, ids))
         values = plain.clone()
-        leads, rivals = margins(self._lm, as_hidden(self._lm, values), ids)
-        for step in _STEPS:
-            if not len(weak := (leads < _CLEAR).nonzero()[:, 0]):
-                break
-            away = output_embeddings(self._lm, ids[weak]) - output_embeddings(self._lm, rivals[weak])
-            turned = F.normalize(values[weak] + step * F.normalize(away, dim=-1), dim=-1)
-            lead, rival = margins(self._lm, as_hidden(self._lm, turned), ids[weak])
-            better = lead > leads[weak]
-            rows = weak[better]
-            values[rows], leads[rows], rivals[rows] = turned[better], lead[better], rival[better]
-        # A value that barely wins even so stays plain, so that `spell` can still look it up.
-        return torch.where(leads[:, None] > _CLEAR / 32, values, plain)
+        leads, rivals = margins(self._lm, as_hidden(self._lm, plain), ids, _RIVALS)
+        if (weak := leads < _CLEAR).any():
+            turned = self._turned(plain[weak], ids[weak], rivals[weak])
+            # One that is no better, or that barely wins even so, stays plain: `spell` can still look that up.
+            lead = margins(self._lm, as_hidden(self._lm, turned), ids[weak])[0]
+            values[weak] = torch.where((lead > leads[weak].clamp(min=_CLEAR / 32))[:, None], turned, plain[weak])
+        return values
+
+    def _turned(self, values: Tensor, ids: Tensor, rivals: Tensor) -> Tensor:
+        """Each step goes towards a lead of a little more than `_CLEAR` over whichever rival is nearest."""
+        theirs = output_embeddings(self._lm, rivals.flatten()).unflatten(0, rivals.shape)
+        slopes = (output_embeddings(self._lm, ids)[:, None] - theirs) * values.shape[1] ** 0.5  # [n, rivals, d]
+        for _ in range(_TURNS):
+            lead, nearest = (slopes * values[:, None]).sum(-1).min(-1)
+            slope = slopes[torch.arange(len(slopes)), nearest]
+            size = ((1.25 * _CLEAR - lead) / slope.norm(dim=-1).clamp(min=1e-20)).clamp(0, _TURN)
+            values = F.normalize(values + size[:, None] * F.normalize(slope, dim=-1), dim=-1)
+        return values
 
     def from_directions(self, directions: Tensor) -> Tensor:
         """The plain values for the lexicon's directions, which the records of formats 1 and 2 hold."""

@@ -84,13 +84,13 @@ class LoadedSession:
         if point != NOW:
             with self.journal.lock():
                 point = self.journal.resolve(point)
-                reads, ids = self.journal.ids("chained", point), list(self.journal.changes((), point)[0])
+                reads, ids = self.journal.ids("chained", point), self.journal.selectable(point)
             return Memory(self.lm, self.tokenizer, self.library, ids, reads, self.chain.weights(reads).deltas, point)
         self.chain.current()  # any replay happens here, outside the lock
         with self.journal.lock():
             (reads, weights), (revision, ids) = self.chain.current(), self._in_force
             if revision != self.journal.revision():
-                before, ids = ids, list(self.journal.changes(())[0])
+                before, ids = ids, self.journal.selectable()
                 self.release(list(set(before).difference(ids)))
                 self._in_force = self.journal.revision(), ids
             return Memory(self.lm, self.tokenizer, self.library, ids, reads, weights.deltas, self.journal.point())

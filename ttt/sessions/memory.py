@@ -10,7 +10,6 @@ from torch import Tensor
 from ttt.errors import InputError
 from ttt.modeling.parts import output_device
 from ttt.modeling.patching import own_pass
-from ttt.prompts import plain_prompt_ids
 from ttt.records.passages import split_passages
 from ttt.records.recorder import Recorder
 from ttt.records.resuming import Passage, Stretch
@@ -121,8 +120,7 @@ def _recitation(library: Library, hits: list[Hit], question: Question) -> tuple[
     """The steps that recite these passages, and the write of each passage. A completion says only what follows."""
     recorder, steps, writes, linked = library.recorder(), list[Step](), list[str](), ""
     whole, several = question.chat or question.phrase, question.records > 1
-    ids = plain_prompt_ids(recorder.tokenizer, question.text[-_CUE_CHARACTERS:])
-    cue = cache(lambda: recorder.keys_of(recorder.opening + ids[ids[0] == recorder.opening[0] :])[-1])
+    cue = cache(partial(recorder.cue, question.text[-_CUE_CHARACTERS:].strip()))
     for hit in hits:
         if isinstance(source := library.source(hit.write), Sections):
             continue

@@ -13,7 +13,7 @@ from ttt.sessions.timeline import require_text
 
 OWN_WORDS = 64  # tokens of a reply that is not a recitation, where no limit is given
 PHRASED = 3  # passages that `phrase` recites at least, if that many fit: a small model is misled by more
-_TOKEN_CHARACTERS = 16  # no real text has more characters than this to a token
+TOKEN_CHARACTERS = 16  # no real text has more characters than this to a token
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Question:
     def checked_text(self, lm: Any) -> str:
         """The text, normalised. Whatever is wrong with the question is refused here, before any work."""
         what, positions = "question" if self.chat else "prompt", positions_of(lm.config)
-        if isinstance(self.text, str) and len(self.text) > _TOKEN_CHARACTERS * positions:
+        if isinstance(self.text, str) and len(self.text) > TOKEN_CHARACTERS * positions:
             raise InputError(
                 f"The {what} has {len(self.text):,} characters, far past the model's {positions:,} positions. "
                 "Shorten it, or `remember` the long part."
