@@ -17,7 +17,7 @@ from ttt.records import examples
 from ttt.records.pretrained import Network, fetch
 
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
-NONE = "none"
+WORDS_ALONE = "none"
 _BATCH = 16
 _E5_PREFIXES = {"query": "query: ", "document": "passage: "}  # that family needs them, and its files do not say so
 _POOLINGS = {
@@ -72,13 +72,13 @@ def encoder_name(name: str | None) -> str:
 @cache
 def load_encoder(name: str) -> Encoder | None:
     """Once in a process. None, with a warning, if the model is not on this machine and cannot be downloaded."""
-    if name == NONE:
+    if name == WORDS_ALONE:
         return None
     if folder := fetch(name):
         return Encoder(name, folder)
     warnings.warn(
         f"The sentence encoder {name!r} is not on this machine and cannot be downloaded, so records are selected "
-        f"by their words alone. Set TTT_ENCODER to a folder that holds an encoder, or to {NONE!r} to silence this.",
+        f"by their words alone. Set TTT_ENCODER to a folder that holds one, or to {WORDS_ALONE!r} for no warning.",
         TTTWarning,
         stacklevel=2,
     )

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 
 from ttt.errors import LoadError, TTTWarning
-from ttt.records.encoder import NONE
 from ttt.records.pretrained import Network, fetch
 
 DEFAULT_JUDGE = "cross-encoder/nli-deberta-v3-xsmall"
@@ -45,13 +44,13 @@ def judge_name() -> str:
 @cache
 def load_judge(name: str) -> Judge | None:
     """Once in a process. None, with a warning, if the model is not on this machine and cannot be downloaded."""
-    if name == NONE:
+    if name == "none":
         return None
     if folder := fetch(name):
         return Judge(name, folder)
     warnings.warn(
         f"The judge {name!r} is not on this machine and cannot be downloaded, so selection will miss corrections and "
-        f"take near misses for answers. Set TTT_JUDGE to a folder that holds it, or to {NONE!r} to silence this.",
+        f"take near misses for answers. Set TTT_JUDGE to a folder that holds it, or to 'none' to silence this.",
         TTTWarning,
         stacklevel=2,
     )
