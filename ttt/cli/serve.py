@@ -1,0 +1,72 @@
+"""`ttt serve`."""
+
+from typing import Annotated
+
+import typer
+
+import ttt
+from ttt.cli import models
+from ttt.cli.memory import DEFAULT_MODEL, SessionSetup
+from ttt.cli.options import bundled
+from ttt.cli.output import note
+from ttt.cli.timeline import DEFAULT_STORE, Folder
+from ttt.errors import ConfigError
+from ttt.extras import require_extra
+from ttt.server.limits import Limits
+from ttt.sessions.residency import MAX_MEMORY
+from ttt.sessions.store import Store
+
+ApiKey = Annotated[str | None, typer.Option(envvar="TTT_API_KEY", help="The key that clients must send.")]
+Window = Annotated[
+    int | None, typer.Option(min=0, help="Tokens that attention sees of a prompt with no session. By default all.")
+]
+KeepText = Annotated[bool, typer.Option("--keep-text/--no-keep-text", help="Whether the store keeps what is written.")]
+
+
+@bundled
+def serve(
+    setup: SessionSetup,
+    model: models.Model = DEFAULT_MODEL,
+    store: Folder = DEFAULT_STORE,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: ApiKey = None,
+    window: Window = None,
+    keep_text: KeepText = True,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = Limits.max_tokens,
+    max_batch: Annotated[int, typer.Option(min=1, help="Requests that share a batch.")] = Limits.max_batch,
+    max_queue: Annotated[int, typer.Option(min=1, help="Unfinished answers, and as many writes.")] = Limits.max_queue,
+    max_memory: Annotated[str, typer.Option(help="For the tensors of open sessions.")] = f"{MAX_MEMORY >> 30}GiB",
+) -> None:
+    """Serve a store's sessions through an OpenAI-compatible API. With --rule, that rule runs over plain prompts."""
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        require_extra(module, "serve", "`ttt serve`")
+
+    from ttt.server import listening
+
+    opened = Store(store.expanduser(), keep_text=keep_text, max_memory=_bytes(max_memory), encoder=setup.encoder)
+    with listening.claim(host, port, api_key) as bound:
+        from ttt.modeling.patching import patch_of
+        from ttt.reader import Reader
+        from ttt.server.app import make_app
+        from ttt.server.service import Service
+
+        lm, tokenizer, reader = setup.load(model), ttt.load_tokenizer(model), None
+        if setup.rule is not None or window is not None:
+            reader = Reader(lm, window=window, write=setup.rule is not None or patch_of(lm).rule.trained)
+        service = Service(lm, tokenizer, opened, model, Limits(max_tokens, max_batch, max_queue), reader)
+        app, url = make_app(service, api_key), listening.listen(bound)
+        note(f"Serving {model} at {url}/v1, with the sessions in {opened.path}. {url}/docs lists the routes.")
+        listening.run(app, bound)
+
+
+def _bytes(size: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise ConfigError(f"--max-memory must be a size, such as 500MB or 8GiB; got {size[:80]!r}.") from None
+
+
+COMMANDS = (serve,)

@@ -1,0 +1,1 @@
+"""`ttt serve`: a store's sessions behind an OpenAI-compatible API."""
