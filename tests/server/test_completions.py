@@ -16,14 +16,14 @@ HELLO = [{"role": "user", "content": "Hello."}]
 
 @pytest.fixture(scope="module")
 def writes(server):
-    return [server.write("mira", FACT), server.write("mira", "A text to read, for every prompt.", "read")]
+    return [server.write("lena", FACT), server.write("lena", "A text to read, for every prompt.", "read")]
 
 
 @pytest.mark.parametrize("phrase", [False, True])
 def test_a_reply_is_that_of_the_session(server, open_session, writes, phrase):
     history = [{"role": role, "content": "Be brief."} for role in ("system", "user", "assistant")]
-    reply = server.chat([*history, {"role": "user", "content": QUESTION}], "mira", 40, phrase=phrase)
-    answer = open_session("mira").ask(QUESTION, 40, history=history, phrase=phrase)
+    reply = server.chat([*history, {"role": "user", "content": QUESTION}], "lena", 40, phrase=phrase)
+    answer = open_session("lena").ask(QUESTION, 40, history=history, phrase=phrase)
     assert (text_of(reply), reply.choices[0].finish_reason) == (answer.text, answer.finish_reason)
     assert (reply.write_ids, reply.state, reply.recalled) == (writes, answer.state, answer.recalled)
     assert reply.usage.model_dump(exclude_none=True) == answer.usage
@@ -34,9 +34,9 @@ def test_a_reply_is_that_of_the_session(server, open_session, writes, phrase):
 
 @pytest.mark.parametrize("phrase", [False, True])
 def test_a_completion_is_that_of_the_session(server, open_session, writes, phrase):
-    asked = {"prompt": ["The code of the locker is"], "user": "mira", "extra_body": {"phrase": phrase}}
+    asked = {"prompt": ["The code of the locker is"], "user": "lena", "extra_body": {"phrase": phrase}}
     reply = server.complete(**asked)
-    answer = open_session("mira").complete("The code of the locker is", 16, phrase=phrase)
+    answer = open_session("lena").complete("The code of the locker is", 16, phrase=phrase)
     assert (reply.choices[0].text, reply.write_ids) == (answer.text, writes)
     chunks = server.complete(**asked, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == answer.text
@@ -66,7 +66,7 @@ def test_the_shapes_are_openais(server):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_stream_is_the_reply_in_pieces(server, writes, seed):
-    asked = {"user": "mira", "max_tokens": 30, "temperature": 2, "seed": seed}
+    asked = {"user": "lena", "max_tokens": 30, "temperature": 2, "seed": seed}
     chunks = list(server.chat(QUESTION, stream=True, **asked))
     assert streamed(chunks) == text_of(server.chat(QUESTION, **asked))
     assert len(chunks) > 3 and chunks[-1].write_ids == writes

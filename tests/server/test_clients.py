@@ -1,0 +1,54 @@
+"""Other people's clients: the manual's examples, and lm-eval."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.server.conftest import text_of
+from tests.test_docs import blocks
+
+
+def examples(server, language):
+    return [block.replace("http://127.0.0.1:8000", server.url) for block in blocks("docs/serve.md", language)]
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_curl_examples(server):
+    lines = [line for block in examples(server, "sh") for line in block.replace("\\\n", "").splitlines()]
+    commands = [f"{line} --fail --silent" for line in lines if line.startswith("curl ")]
+    write, reply, snapshot, receipt = (json.loads(subprocess.check_output(each, shell=True)) for each in commands)
+    assert reply["write_ids"] == [write["id"]]
+    assert (snapshot["name"], receipt["session"]) == ("start", "acme/mira")
+
+
+def test_the_python_example(server, capsys):
+    [example], names = examples(server, "python"), {}
+    exec(example, names)
+    assert names["receipt"]["erased"] == [names["told"].remembered] and capsys.readouterr().out
+
+
+def test_lm_eval_runs_a_task(server):
+    lm_eval, datasets = pytest.importorskip("lm_eval"), pytest.importorskip("datasets")
+    questions = ["What is two and two?", "Name a river.", "Who wrote it?", "Why?"]
+    answers = [*(text_of(server.chat(each, stop="\n")) for each in questions[:3]), "Not what the model says."]
+    rows = datasets.Dataset.from_dict({"question": questions, "answer": answers})
+    task = {
+        "task": "echo",
+        "custom_dataset": lambda **_: {"test": rows},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 12},
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    }
+    found = lm_eval.simple_evaluate(
+        "local-chat-completions",
+        f"base_url={server.url}/v1/chat/completions,num_concurrent=4",
+        [task],
+        task_manager=pytest.importorskip("lm_eval.tasks").TaskManager(include_defaults=False),
+        apply_chat_template=True,
+    )
+    assert found["results"]["echo"]["exact_match,none"] == 0.75
