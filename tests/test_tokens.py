@@ -23,3 +23,10 @@ def test_a_limit_gives_the_start_of_the_whole():
     tokenizer, text = byte_tokenizer(True), "Some words. " * 100
     for limit in (1, 50, 5000):
         assert ttt.encode(tokenizer, text, limit).tolist() == ttt.encode(tokenizer, text)[:limit].tolist()
+
+
+def test_reasoning_that_a_template_always_opens_is_closed():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template += "{{ '<think>\\n' }}"
+    ids = encode_chat(tokenizer, [{"role": "user", "content": "Why?"}], enable_thinking=False)
+    assert tokenizer.decode(ids).endswith("assistant\n<think>\n\n</think>\n\n")

@@ -163,3 +163,17 @@ def test_a_training_runs_folder_names_its_checkpoint(tmp_path):
         stock().config.save_pretrained(tmp_path / name)
     with pytest.raises(ttt.LoadError, match=r"no config\.json\. Name .*final"):
         ttt.load(tmp_path)
+
+
+def test_a_model_from_the_hub_knows_its_commit_and_a_folder_has_none(tmp_path):
+    commit, repository = "ab" * 20, tmp_path / "models--acme--tiny"
+    learned().save_pretrained(folder := repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    assert ttt.load("acme/tiny", cache_dir=tmp_path, local_files_only=True).config._commit_hash == commit
+    assert ttt.load(folder).config._commit_hash is None
+
+
+def test_a_name_that_is_too_long():
+    with pytest.raises(ttt.LoadError, match="too long"):
+        ttt.load("m" * 5000)

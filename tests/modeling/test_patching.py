@@ -74,8 +74,22 @@ def test_lora_on_all_linear_layers_equals_its_merge(lora_first):
     assert not any(".ttt_" in name and "lora" in name for name, _ in model.named_parameters())
     ids = tokens(1, 14)
     wrapped = call(model.eval(), ids)[0]
-    merged = ttt.unpatch(copy.deepcopy(model).merge_and_unload())
-    assert_match(call(learned(model=merged), ids)[0], wrapped)
+    merged = copy.deepcopy(model).merge_and_unload()
+    assert_match(call(merged, ids)[0], wrapped)
+    assert_match(call(learned(model=ttt.unpatch(merged)), ids)[0], wrapped)
+
+
+def test_a_model_that_was_compiled_and_run_follows_each_change():
+    model, ids, config = stock(num_hidden_layers=1), tokens(1, 9), ttt.TTTConfig("ridge", chunk=4)
+    compiled = torch.compile(model, backend="eager")
+    with torch.no_grad():
+        plain = compiled(ids, use_cache=False).logits
+        with ttt.learning(model, config):
+            assert (compiled(ids, use_cache=False).logits - plain).abs().max() > 0.01
+        assert_match(compiled(ids, use_cache=False).logits, plain)
+        written = call(learned(model=model, layers=[0]), ids)[0]
+        assert_match(compiled(ids, use_cache=False).logits, written)
+    assert (written - plain).abs().max() > 0.01
 
 
 def test_a_rebound_mlp_forward_keeps_its_fast_weights():
