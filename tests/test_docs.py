@@ -12,6 +12,7 @@ from tests.helpers import ROOT
 from ttt.cli.main import app
 
 PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("README.md", "[a-z]*/*.md") for path in ROOT.glob(pattern))
+SERVER_PAGE = "docs/serve.md"  # its examples need a server, so the server's tests run them
 
 
 def blocks(page, language):
@@ -23,7 +24,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ttt ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != SERVER_PAGE])
 def test_the_python_examples_run_in_order(page, checkpoint, tmp_path, monkeypatch):  # noqa: F811
     for folder in ("examples", "configs", "models"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

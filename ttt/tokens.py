@@ -1,5 +1,6 @@
 """Text to token ids, with one start token for LLaMA and none for Qwen3."""
 
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ttt.errors import InputError
 # A tokenizer keeps a call's options on itself, so threads take turns.
 _lock = threading.RLock()
 
+_BREAK = "\U0010fffe"  # a noncharacter, which no text holds
 AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}  # text that spells a special token stays text
 
 
@@ -53,11 +55,26 @@ def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]], **options: Any) -> Tensor:
-    """The ids [n] of a conversation that awaits a reply. The template supplies any start token."""
-    text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
+    """The ids [n] of a conversation that awaits a reply. The template supplies any start token.
+
+    A message that spells a special token stays text, so it cannot end its turn or begin another.
+    """
+    names = sorted((token.content for token in tokenizer.added_tokens_decoder.values() if token.special), key=len)
+    special = re.compile(f"({'|'.join(map(re.escape, names[::-1])) or '(?!)'})")
+
+    def as_text(content: Any) -> Any:
+        return special.sub(lambda name: _BREAK.join(name[0]), content) if isinstance(content, str) else content
+
+    turns = [{key: as_text(value) for key, value in turn.items()} for turn in messages]
+    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
     if options.get("enable_thinking") is False and text.rstrip().endswith("<think>"):
         text = text.rstrip() + "\n\n</think>\n\n"  # a thinking model's template opens it whatever it is told
-    return torch.tensor(tokenize(tokenizer, text, add_special_tokens=False)["input_ids"])
+    if _BREAK not in text:
+        return torch.tensor(tokenize(tokenizer, text, add_special_tokens=False)["input_ids"])
+    ids: list[int] = []
+    for number, part in enumerate(special.split(text)):  # the template's own special tokens are at the odd places
+        ids += [tokenizer.convert_tokens_to_ids(part)] if number % 2 else plain_ids(tokenizer, part.replace(_BREAK, ""))
+    return torch.tensor(ids)
 
 
 def checked_ids(ids: Any, vocabulary: int) -> Tensor:

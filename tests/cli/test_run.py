@@ -132,3 +132,23 @@ def test_a_stock_model_gains_on_the_bundled_book(cli):
 def test_thorough_is_a_setting(run, file):
     found = [run(file, "--tokens", 130, "--json", *flag).json()["settings"] for flag in ([], ["--thorough"])]
     assert [settings["thorough"] for settings in found] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.* replaces ")
+def test_a_plugins_rule_with_its_options(run, file):
+    own = "--plugin", ROOT / "examples/own_rule.py", "--rule", "momentum", "--tokens", 200, "--no-full"
+    result = run(file, *own, "--option", "beta=.25", "--option", "lr=1e-3", "--option", "layers=1,2", "--json").json()
+    settings = result["settings"]
+    assert (settings["rule"], settings["options"], settings["lr"]) == ("momentum", {"beta": 0.25}, 1e-3)
+    assert result["layers_written"] == [1, 2] and result["gain"] > 0.01
+    assert run(file, *own, "--option", "gamma=1").fails_with("no option `gamma`")
+    assert run(file, "--option", "thorough").fails_with("KEY=VALUE")
+    assert run(file, "--rule", "absent").fails_with("--plugin")
+    assert run(file, "--rule", "learned").fails_with("no trained fast weights")
+
+
+def test_it_prints_the_layers_that_are_written(cli, file, tmp_path):
+    stock(num_hidden_layers=6).save_pretrained(tmp_path / "deep")
+    byte_tokenizer().save_pretrained(tmp_path / "deep")
+    result = cli("run", file, "--model", tmp_path / "deep", "--layers", "0,2,3,4", "--chunk", 32, "--tokens", 70)
+    assert "writing layers 2,3,4\n" in result.out

@@ -108,6 +108,15 @@ def test_its_modules_get_gradients_and_are_saved_and_loaded(tmp_path):
     assert ttt.unpatch(loaded).state_dict().keys() == stock().state_dict().keys()
 
 
+def test_modules_of_a_bf16_model_take_a_chunks_tensors():
+    model, ids = own("mapped").bfloat16(), tokens(9)
+    stream = ttt.Stream(model, None)
+    stream.read(ids)
+    written = ttt.deltas(call(model, ids[None])[1])[0][0]
+    assert written.dtype == torch.float32 and written.any()
+    torch.testing.assert_close(written, stream.deltas()[0], atol=0.05 * float(written.abs().max()), rtol=0)
+
+
 def test_another_version_is_an_error_that_names_both(tmp_path, monkeypatch):
     model = own("hebb")
     session = ttt.Store(tmp_path / "store").session("mira", model, byte_tokenizer())
@@ -243,7 +252,9 @@ def test_the_check_finds_a_hidden_counter_and_a_product_that_does_not_fit():
             ttt.check_rule(rule)
 
 
-@pytest.mark.parametrize("rule", ["learned", "ridge", plugins.Mapped, plugins.Hebb(0.5), ttt.TTTConfig("step")], ids=str)
+@pytest.mark.parametrize(
+    "rule", ["learned", "ridge", plugins.Mapped, plugins.Hebb(0.5), ttt.TTTConfig("step")], ids=str
+)
 def test_sound_rules_pass_the_check_and_leave_the_seed_alone(rule):
     before = torch.get_rng_state()
     ttt.check_rule(rule)

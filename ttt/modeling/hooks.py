@@ -89,6 +89,7 @@ class Hooks:
                 if _before_down_proj not in down_proj._forward_pre_hooks.values():
                     self._handles.append(down_proj.register_forward_pre_hook(_before_down_proj))
 
+    @torch.compiler.disable
     def __call__(self, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """Check the call, and describe it to the layers."""
         call = Call(active_probe.get(), kwargs.pop("ttt_driver", None))
@@ -139,6 +140,7 @@ class Hooks:
                 stacklevel=2,
             )
 
+    @torch.compiler.disable
     def _after_mlp(self, index: int, mlp: Any, args: tuple, output: Tensor | None) -> Tensor | None:
         """Add the fast weights' share to an MLP's output."""
         frame = _frame.get()
@@ -184,11 +186,13 @@ class Hooks:
             call.staged.clear()
 
 
+@torch.compiler.disable
 def _before_attention(attention: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     call = kwargs.get("ttt_call")
     _frame.set(None if call is None else _Frame(call, cache_in(kwargs)))
 
 
+@torch.compiler.disable
 def _before_down_proj(down_proj: Any, args: tuple) -> None:
     if (frame := _frame.get()) is not None:
         frame.keys = args[0]

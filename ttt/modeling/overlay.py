@@ -71,7 +71,7 @@ def apply_overlay(lm: Any, tensors: Mapping[str, Tensor], metadata: Mapping[str,
             f"{name!r} was trained over other weights than those of {lm.config.name_or_path!r}: {changed[0]} "
             "differs. Name the right base as `ttt_base`, in its config.json or to `ttt.load`."
         )
-    own = {key: parameter for key, parameter in lm.named_parameters() if ".ttt_" in key}
+    own = {key: parameter for key, parameter in lm.state_dict(keep_vars=True).items() if ".ttt_" in key}
     missing, mismatched = [key for key in own if key not in tensors], []
     for key in own.keys() & tensors.keys():
         if own[key].shape == tensors[key].shape:

@@ -18,7 +18,8 @@ from ttt.modeling.hooks import Hooks
 from ttt.modeling.parts import RULE_PREFIX, device_of, output_device, rule_modules
 from ttt.modeling.parts import materialised as materialised  # TEMPORARY
 from ttt.modeling.takeover import refusals
-from ttt.rules import Rule
+from ttt.rules.base import AdditiveRule, Rule
+from ttt.rules.delta import widen
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -118,7 +119,27 @@ def _detach(lm: Any) -> None:
 def _new_modules(lm: Any, index: int, rule: Rule) -> dict[str, nn.Module]:
     norm = lm.model.layers[index].post_attention_layernorm  # unlike `down_proj`, never quantised
     with torch.inference_mode(False), device_of(norm):
-        return {name: new.to(norm.weight.dtype).train(norm.training) for name, new in rule.modules(lm.config).items()}
+        modules = {
+            name: new.to(norm.weight.dtype).train(norm.training) for name, new in rule.modules(lm.config).items()
+        }
+    for module in modules.values():  # they have the model's dtype, and a chunk's tensors are fp32
+        module.register_forward_pre_hook(_to_own_dtype)
+        if not isinstance(rule, AdditiveRule):  # the scan multiplies in the model's dtype where that is faster
+            module.register_forward_hook(_widened)
+    return modules
+
+
+def _to_own_dtype(module: nn.Module, args: tuple) -> tuple:
+    dtype = next((parameter.dtype for parameter in module.parameters()), None)
+    return tuple(arg.to(dtype=dtype) if _is_float(arg) else arg for arg in args)
+
+
+def _widened(module: nn.Module, args: tuple, output: Any) -> Any:
+    return widen(output) if _is_float(output) else output
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _drop_compiled_code() -> None:
