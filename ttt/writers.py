@@ -22,8 +22,6 @@ from ttt.rules.checking import checked_write
 from ttt.rules.delta import require_finite, widen
 from ttt.rules.prior import Prior
 
-ALGORITHM = 2  # TEMPORARY
-
 
 @dataclass(frozen=True, eq=False)
 class Weights:

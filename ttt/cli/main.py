@@ -19,6 +19,7 @@ from ttt.cli import (
     policy,
     portable,
     run,
+    serve,
     timeline,
     train,
 )
@@ -26,7 +27,7 @@ from ttt.cli.output import note, say
 from ttt.errors import TTTError, is_out_of_memory
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _module in (run, memory, chat, timeline, erasure, policy, audit, portable, train, check, bench):
+for _module in (run, memory, chat, serve, timeline, erasure, policy, audit, portable, train, check, bench):
     for _command in _module.COMMANDS:
         app.command(_command.__name__.rstrip("_"))(_command)
 app.add_typer(evaluate.app, name="eval")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import ttt
-from ttt.cli.options import parse_numbers as parse_numbers
+from ttt.cli.options import parse_numbers
 from ttt.errors import ConfigError
 from ttt.extras import FLASH_ADVICE
 from ttt.rules import STOCK_RULE, load_plugin, rule_class
@@ -108,7 +108,9 @@ class Setup(RuleChoice):
     def load(self, name: str, config: ttt.TTTConfig | None = None, **keywords: Any) -> Any:
         """The model, with fast weights by `config`, which by default is `settings(name)`."""
         place = self.place()
-        return load_patched(name, config or self.settings(name, revision=keywords.get("revision")), place | keywords)
+        config = config or self.settings(name, revision=keywords.get("revision"))
+        keys = {f"ttt_{field}": value for field, value in asdict(config).items()}
+        return ttt.load(name, ttt_mode=True, ttt_version=None, **keys, **place | keywords)
 
 
 def _value(text: str) -> Any:
@@ -161,12 +163,3 @@ def quieten() -> None:
     logging.disable_progress_bar()  # "Loading weights", and with it the hub's
     if sys.stderr.isatty():
         enable_progress_bars()
-
-
-def settings_for(name: str, **changes: Any) -> ttt.TTTConfig:  # TEMPORARY
-    return Setup().settings(name, **changes)
-
-
-def load_patched(name: str, config: ttt.TTTConfig, place: dict[str, Any]) -> Any:
-    keys = {f"ttt_{name}": value for name, value in asdict(config).items()}
-    return ttt.load(name, ttt_mode=True, ttt_version=None, **keys, **place)

@@ -24,9 +24,7 @@ from ttt.modeling.cache import FastLayer, cache_in, fast_layer, require_supporte
 from ttt.modeling.forms import Plain, form_of, needs_embeddings
 from ttt.modeling.layout import Layout, find_layout, isolate_documents
 from ttt.modeling.parts import argument_names, modules_in, weight_in
-from ttt.modeling.parts import cache_keyword as cache_keyword  # TEMPORARY
 from ttt.modeling.probes import Probe, active_probe
-from ttt.modeling.probes import probing as probing  # TEMPORARY
 from ttt.modeling.rows import Rows, advance
 from ttt.rules import Rule
 from ttt.rules.delta import require_finite

@@ -17,6 +17,7 @@ from ttt.config import TTTConfig
 from ttt.errors import ConfigError, LoadError, TTTError, TTTWarning
 from ttt.modeling import overlay
 from ttt.modeling.families import require_family
+from ttt.modeling.parts import is_fast_parameter
 from ttt.modeling.patching import is_patched, patch, refuse_tensor_parallelism, unpatch
 
 _LONGEST_NAME = 1024
@@ -58,17 +59,17 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     keys, depth = model_config.to_dict(), model_config.num_hidden_layers
     config = TTTConfig.from_checkpoint(keys, depth)
     model, info = _from_pretrained(name, model_config, config, kwargs)
-    unused = sorted(key for key in info["unexpected_keys"] if ".ttt_" in key)
+    unused = sorted(key for key in info["unexpected_keys"] if is_fast_parameter(key))
     if unused and config is None and "ttt_mode" not in keys:
         # The authors' training code takes a missing `ttt_mode` as true.
         del model
         config = TTTConfig.from_checkpoint(keys | {"ttt_mode": True}, depth)
         model, info = _from_pretrained(name, model_config, config, kwargs)
-        unused = sorted(key for key in info["unexpected_keys"] if ".ttt_" in key)
+        unused = sorted(key for key in info["unexpected_keys"] if is_fast_parameter(key))
 
     if missing := sorted(info["missing_keys"]):
         remedy = "Restore the checkpoint"
-        if all(".ttt_" in key for key in missing):
+        if all(is_fast_parameter(key) for key in missing):
             remedy += ", or start untrained fast weights: load with `ttt_mode=False`, then call `ttt.patch`"
         raise LoadError(f"The checkpoint {name!r} lacks {_some(missing)}. {remedy}.")
     if mismatched := sorted(key for key, *_ in info["mismatched_keys"]):

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ttt.errors import LoadError
-from ttt.modeling.patching import materialised
+from ttt.modeling.parts import is_fast_parameter, materialised
 
 FILE = "fast_weights.safetensors"
 FORMAT = "1"
@@ -32,7 +32,7 @@ def base_samples(lm: Any) -> Samples:
         with materialised(module):
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 is_plain = type(parameter) is torch.nn.Parameter and parameter.is_floating_point()
-                if is_plain and parameter.element_size() > 1 and ".ttt_" not in name:
+                if is_plain and parameter.element_size() > 1 and not is_fast_parameter(name):
                     samples[name] = [float(f"{value:.5g}") for value in parameter.flatten()[:_SAMPLE].tolist()]
     return samples
 
@@ -71,7 +71,7 @@ def apply_overlay(lm: Any, tensors: Mapping[str, Tensor], metadata: Mapping[str,
             f"{name!r} was trained over other weights than those of {lm.config.name_or_path!r}: {changed[0]} "
             "differs. Name the right base as `ttt_base`, in its config.json or to `ttt.load`."
         )
-    own = {key: parameter for key, parameter in lm.state_dict(keep_vars=True).items() if ".ttt_" in key}
+    own = {key: parameter for key, parameter in lm.state_dict(keep_vars=True).items() if is_fast_parameter(key)}
     missing, mismatched = [key for key in own if key not in tensors], []
     for key in own.keys() & tensors.keys():
         if own[key].shape == tensors[key].shape:
@@ -94,5 +94,5 @@ def apply_overlay(lm: Any, tensors: Mapping[str, Tensor], metadata: Mapping[str,
             mismatched += [(key,) for key in factors]
             continue
         weight.copy_(torch.addmm(weight.float(), up, down, alpha=float(metadata["lora_scale"])))
-    unexpected = [key for key in tensors if ".ttt_" in key and key not in own]
+    unexpected = [key for key in tensors if is_fast_parameter(key) and key not in own]
     return {"missing_keys": missing, "mismatched_keys": mismatched, "unexpected_keys": unexpected}

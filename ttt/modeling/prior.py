@@ -24,9 +24,9 @@ from ttt.io.cache import cache_folder
 from ttt.kernels import deterministic
 from ttt.modeling import scoring
 from ttt.modeling.fingerprint import fingerprint
-from ttt.modeling.hooks import Probe, probing
 from ttt.modeling.parts import cache_keyword, device_of
 from ttt.modeling.patching import own_pass, patch_of
+from ttt.modeling.probes import Probe, probing
 from ttt.rules.delta import require_finite
 from ttt.rules.prior import SKIPPED, Prior
 

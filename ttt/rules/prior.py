@@ -39,10 +39,6 @@ class Prior:
     frequencies: Tensor  # [vocabulary], the mean prediction
     _derived: dict[tuple, Tensor] = field(default_factory=dict, repr=False)
 
-    @property
-    def descents(self) -> dict[int, Tensor]:  # TEMPORARY
-        return self.gradients
-
     def inverse(self, layer: int, strength: float, damping: float, device: torch.device) -> Tensor:
         """(strength · (C + damping · mean(diag C) · I))⁻¹, shared by all who ask."""
         key = ("inverse", layer, strength, damping, device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ttt.kernels import full_precision
 from ttt.rules.base import Chunk, Rule, State
-from ttt.rules.delta import Factors, add
+from ttt.rules.delta import add
 from ttt.rules.prior import SKIPPED
 from ttt.rules.registry import register_rule
 
@@ -103,15 +103,6 @@ def solve(keys: Tensor, values: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor
         whitened = torch.linalg.solve_triangular(factor, spread, upper=False)  # R [n, f]
         targets = torch.linalg.solve_triangular(factor, values, upper=False)  # [n, d]
         return targets.mT @ whitened, torch.addmm(inverse, whitened.mT, whitened, alpha=-1)
-
-
-def fit_factors(keys: Tensor, values: Tensor, inverse: Tensor, ridge: float) -> Factors:
-    """TEMPORARY: until records has its own."""
-    with full_precision(keys.device):
-        spread = keys @ inverse
-        gram = spread @ keys.mT
-        gram.diagonal().add_((ridge * gram.diagonal().median()).clamp(min=1e-20))
-        return Factors(values, torch.linalg.solve(gram, spread))
 
 
 def fade(delta: Tensor, inverse: Tensor, initial: Tensor, kept: float) -> tuple[Tensor, Tensor]:
