@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ttt
 from tests.audit.helpers import BOOKS, FACT, OTHER
 from tests.helpers import assert_identical, call, learned, stock, tokens
-from ttt.modeling.hooks import Probe, probing
+from ttt.modeling.probes import Probe, probing
 
 
 def logits(model, deltas):

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ttt.cli import jobs, models
+from ttt.cli.eval_documents import documents
 from ttt.cli.job_options import MAX_SAMPLES, Asking, Seed, Shortcuts
 from ttt.cli.locomo import locomo
 from ttt.cli.options import bundled, parse_numbers
@@ -22,7 +23,7 @@ from ttt.extras import require_extra
 from ttt.io.atomic import write_text
 
 app = typer.Typer(no_args_is_help=True, help="Run a benchmark.")
-for _command in (ruler, perplexity, locomo):
+for _command in (ruler, perplexity, locomo, documents):
     app.command()(_command)
 
 

@@ -79,14 +79,16 @@ class Absorber:
         with own_pass(self.lm), deterministic():
             lessons = [_Lesson(self.lm, template, text) for text in texts]
             for layer in range(depth):
-                deltas[layer] = self._solve(layer, lessons, min(RANK * len(texts), MAX_MERGED_RANK))
+                deltas[layer] = self._solve(layer, lessons)
                 if on_progress is not None:
                     on_progress(layer + 1, depth)
         return deltas
 
-    def _solve(self, layer: int, lessons: list[_Lesson], rank: int) -> Factors:
+    def _solve(self, layer: int, lessons: list[_Lesson]) -> Factors:
+        rank = min(RANK * len(lessons), MAX_MERGED_RANK)
+        strength = _STRENGTH * len(lessons) ** 0.5  # texts all pull on the keys that they share with any other
         steps = (lesson.advance(layer) for lesson in lessons)
-        solved = reduced_rank_ridge(((self.prior.whiten(layer, keys), gap) for keys, gap in steps), _STRENGTH, rank)
+        solved = reduced_rank_ridge(((self.prior.whiten(layer, keys), gap) for keys, gap in steps), strength, rank)
         delta = rounded(Factors(solved.values, self.prior.for_raw_keys(layer, solved.keys)))
         if not (delta.values.isfinite().all() and delta.keys.isfinite().all()):
             raise NonFiniteWriteError(

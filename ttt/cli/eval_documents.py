@@ -1,0 +1,49 @@
+"""`ttt eval documents`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ttt.cli import jobs
+from ttt.cli.job_options import MAX_SAMPLES, Asking, Passages, Seed
+from ttt.cli.options import bundled
+from ttt.errors import ConfigError
+
+
+@dataclass
+class _Job(Asking):
+    passages: Passages = 3
+
+
+@bundled
+def documents(
+    job: _Job,
+    squad: Annotated[Path | None, typer.Option(help="SQuAD's dev-v2.0.json.", show_default="from the hub")] = None,
+    samples: Annotated[int, typer.Option(min=1, max=MAX_SAMPLES, help="Documents.")] = 4,
+    together: Annotated[int, typer.Option(min=1, max=MAX_SAMPLES, help="Unrelated passages in each document.")] = 1,
+    article_words: Annotated[
+        int | None, typer.Option(min=1, help="Use articles instead, each up to about this many words.")
+    ] = None,
+    questions: Annotated[int | None, typer.Option(min=1, help="For each document.", show_default="all")] = None,
+    seed: Seed = 42,
+) -> None:
+    """Questions about SQuAD documents. The usual arms are none, read, absorbed, forced, adapter, bm25 and base."""
+    from ttt.evaluation.tasks.ruler.corpora import load_corpus
+    from ttt.evaluation.tasks.squad import of_articles, of_passages
+
+    if article_words is not None and together != 1:
+        raise ConfigError("--together joins passages, and --article-words takes articles. Give one of them.")
+    arms = jobs.arms_of(job, ["none", "read", "absorbed", "forced", "adapter", "bm25", "base"])
+    corpus = load_corpus("squad", squad, job.encoding)
+    if article_words is None:
+        chosen = of_passages(corpus, samples, together, seed)
+    else:
+        chosen = of_articles(corpus, samples, article_words, seed)
+
+    from ttt.evaluation.ledger import digest_of
+    from ttt.evaluation.tasks.documents import Documents
+
+    settings = {"data": digest_of(corpus.texts), "seed": seed, "together": together, "article_words": article_words}
+    jobs.run(Documents(chosen, questions, settings), job, arms)
