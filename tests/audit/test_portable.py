@@ -7,7 +7,8 @@ import ttt
 from tests.audit.helpers import BOOKS, FACT, OTHER, PROMPT
 from tests.helpers import assert_identical, ridge, stock
 from tests.storage.helpers import contents, holds
-from ttt.modeling.prior import Prior, prior_of
+from ttt.modeling.prior import prior_of
+from ttt.rules.prior import Prior
 from ttt.storage import chain
 
 
@@ -26,7 +27,7 @@ def exported(tmp_path_factory, model, tokenizer):
 def test_it_comes_back_bit_for_bit_even_beside_other_statistics(exported, store, model, tokenizer, monkeypatch):
     original, file, receipt = exported
     theirs = prior_of(model)
-    ours = Prior({i: 2 * moment for i, moment in theirs.keys.items()}, theirs.descents, theirs.frequencies)
+    ours = Prior({i: 2 * moment for i, moment in theirs.keys.items()}, theirs.gradients, theirs.frequencies)
     monkeypatch.setattr("ttt.sessions.statistics.prior_of", lambda lm: ours)
     resident = store.session("resident", model, tokenizer)
     resident.read(BOOKS[0])

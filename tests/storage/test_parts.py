@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load, save
 
-from tests.storage.helpers import described, holds, read, remember, session_folder
+from tests.storage.helpers import described, holds, read, session_folder
 from ttt.storage import DamagedError, Folder, files
 
 
@@ -73,20 +73,10 @@ def test_a_replayed_state_is_checked_by_its_own_blocks(journal):
 
 def test_a_document_depends_on_nothing_and_nothing_on_it(path, journal):
     first, id, last = read(journal, "one"), absorb(journal, "secret"), read(journal, "two", replayable=False)
-    assert journal.ids("document") == [id] and journal.ids("chained") == [first, last]
+    assert journal.ids("document") == journal.selectable() == [id] and journal.ids("chained") == [first, last]
     assert journal.forget(first, cascade=True, dry_run=True).erased == [first, last]
     assert journal.forget(id).to_json() == {"erased": [id], "stale": []}
     assert not holds(path, "secret") and Folder(path).verify().ok
-
-
-def test_changes_say_what_to_add_and_remove(journal):
-    first, _, second = remember(journal, "one"), read(journal, "book"), absorb(journal)
-    assert journal.changes([]) == ({first: "records", second: "document"}, [])
-    journal.revert(first)
-    third = remember(journal, "three")
-    assert journal.changes([first, second]) == ({third: "records"}, [second])
-    journal.forget(first)
-    assert journal.changes([first, third]) == ({}, [first])
 
 
 def test_a_write_and_its_copies_need_the_shared_files_that_it_names(path):

@@ -29,7 +29,7 @@ JUNK = {
 
 @dataclass
 class AuditBench:
-    """`load` gives the patched model in a dtype, and `facts` are at least 64 of the recall task's."""
+    """`load` gives the patched model in a dtype, and `facts` are at least 16 of the recall task's."""
 
     folder: Path
     name: str
@@ -159,7 +159,7 @@ class AuditBench:
         require_extra("peft", "train", "This part")
         from peft import PeftModel
 
-        session, folder = self.with_facts(64), self.folder / secrets.token_hex(4)
+        session, folder = self.with_facts(min(len(self.facts), 64)), self.folder / secrets.token_hex(4)
         session.read(self.book[:600])
         session.export(folder / "session.zip")
         other = ttt.Store(folder / "store")

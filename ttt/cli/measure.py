@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import ttt
-from ttt.cli import jobs, memory, models, run
+from ttt.cli import memory, models, run
+from ttt.cli.job_options import parse_names
 from ttt.cli.options import bundled
 from ttt.cli.output import Encoding
 from ttt.errors import ConfigError
@@ -66,7 +67,7 @@ def audit(
     setup: models.Setup,
     book: Annotated[Path, typer.Option(help="A long text, for ordinary reads.")] = Path("examples/book.txt"),
     unrelated: Annotated[Path | None, typer.Option(help="To measure harm on. By default Python's manual.")] = None,
-    facts: Annotated[int, typer.Option(min=64, max=1000, help="For the policy. Blame takes up to 256.")] = 1000,
+    facts: Annotated[int, typer.Option(min=16, max=1000, help="Blame uses up to 256, and exports 64.")] = 1000,
     parts: Annotated[str, typer.Option(help="Which figures to measure.")] = ",".join(AUDIT),
     model: models.Model = memory.DEFAULT_MODEL,
     prompts: Annotated[int, typer.Option(min=1, max=256, help="For each way of asking.")] = 48,
@@ -77,7 +78,8 @@ def audit(
     encoding: Encoding = None,
 ) -> None:
     """How well blame, policies, erasure, replay, compaction and exports work: the figures of docs/audit.md."""
-    wanted = jobs.parse_names("--parts", parts, AUDIT)
+    if not (wanted := parse_names(parts)) or not set(wanted) <= set(AUDIT):
+        raise ConfigError(f"--parts must be some of {', '.join(AUDIT)}; got {parts[:80]!r}.")
 
     from ttt.bench.audit import AuditBench
     from ttt.bench.subjects import prose

@@ -92,16 +92,6 @@ class JournalReader:
         with self._open() as history:
             return [id for id in self.ids(at=at) if history.nodes[id].kind != "chained"]
 
-    def changes(self, held: Collection[str], at: Point = NOW) -> tuple[dict[str, Kind], list[str]]:
-        """What a holder of these records and documents must add, oldest first and with their kinds, and remove.
-
-        It reads no file. If `held` was right for any point, the added writes are newer than all that stay.
-        """
-        with self._open() as history:
-            kinds = {id: kind for id in self.ids(at=at) if (kind := history.nodes[id].kind) != "chained"}
-        known = set(held)
-        return {id: kind for id, kind in kinds.items() if id not in known}, [id for id in held if id not in kinds]
-
     def depends_on(self, key: str) -> bool:
         """Whether a write needs this shared file, which must then never be measured again."""
         with self._open() as history:
