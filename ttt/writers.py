@@ -63,7 +63,8 @@ class Writer:
         It also returns the hidden states and, if the rule's gradients needed them, the losses of `labels`.
         """
         probe = Probe(weights.deltas, readers=fixed, watch=tuple(self._sources), trace=self.needs_labels)
-        losses, asked, states = None, {}, dict(weights.states)
+        losses, states = None, dict(weights.states)
+        asked: dict[int, dict[str, Tensor]] = {}
         with deterministic():
             with torch.set_grad_enabled(self.needs_labels), probing(probe):
                 hidden, past = past.attend(self._lm, ids)

@@ -92,7 +92,7 @@ class Hooks:
         """Check the call, and describe it to the layers."""
         call = Call(active_probe.get(), kwargs.pop("ttt_driver", None))
         self._tap(decoder, call.probe.layers() if call.probe else ())
-        kwargs = dict(zip(argument_names(type(decoder)), args, strict=False)) | kwargs | {"ttt_call": call}
+        kwargs = dict(zip(argument_names(decoder), args, strict=False)) | kwargs | {"ttt_call": call}
         inputs = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs.get("inputs_embeds")
         if inputs is None or (call.probe is not None and not call.probe.write):
             return (), kwargs  # transformers explains a call with no inputs

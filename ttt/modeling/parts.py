@@ -88,12 +88,16 @@ def hidden_states(lm: Any, ids: Tensor, cache: Any = None, **inputs: Any) -> Ten
 
 def cache_keyword(module: Any) -> str:
     """The name under which this version of transformers takes the cache, for a model or its decoder."""
-    return "cache" if "cache" in argument_names(type(module)) else "past_key_values"
+    return "cache" if "cache" in argument_names(module) else "past_key_values"
+
+
+def argument_names(module: Any) -> list[str]:
+    return _parameters(type(module).forward)[1:]
 
 
 @cache
-def argument_names(kind: Any) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 def dtype_of(lm: Any) -> torch.dtype:

@@ -31,7 +31,7 @@ def take_over(lm: Any, drive: Drive, *, bounded: bool) -> dict[str, Any]:
     def forward(*args: Any, ttt_generated: int = 0, **kwargs: Any) -> Any:
         if active_probe.get() is not None:  # a stream's or a session's call
             return stock(*args, **kwargs)
-        return _forward(lm, drive, dict(zip(argument_names(type(lm)), args, strict=False)) | kwargs, ttt_generated)
+        return _forward(lm, drive, dict(zip(argument_names(lm), args, strict=False)) | kwargs, ttt_generated)
 
     forward.__signature__ = inspect.signature(stock)  # `generate()` chooses its inputs by it
     counting = {"forward": forward, "_update_model_kwargs_for_generation": _counting(lm)}
