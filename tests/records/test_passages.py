@@ -32,6 +32,11 @@ def test_a_fact_on_each_line_is_a_passage_and_a_repeated_one_takes_its_last_plac
     assert split_passages(words, "\n".join([*lines, lines[0]])) == [*lines[1:], lines[0]]
 
 
+def test_a_few_notes_of_one_sentence_each_are_no_message():
+    notes = ["Mira lives in Oslo.", "Ravi plays chess.", "The gate code is 41."]
+    assert split_passages(words, "\n\n".join(notes)) == notes
+
+
 def test_a_long_paragraph_is_cut_between_sentences():
     passages = split_passages(words, text := f"{FILLER} And {FILLER.lower()}")
     assert len(passages) > 2 and " ".join(passages) == text and all(each.endswith(".") for each in passages)

@@ -74,6 +74,17 @@ def test_limits_stop_strings_streams_and_cancellation_span_the_records(session):
     assert session.ask("Who keeps bees?", 40, min_new_tokens=40).usage["completion_tokens"] == 40
 
 
+def test_a_short_limit_skips_to_the_sentence_that_is_asked_about(session):
+    assert session.ask(WIFI, 64).text == ROUTER.partition("\n")[2]
+
+
+def test_a_checkpoints_repetition_penalty_spares_a_recitation(session, model, monkeypatch):
+    unknown = session.ask("Why?")
+    monkeypatch.setattr(model.generation_config, "repetition_penalty", 50.0)
+    recited, own = ttt.ask_many([session] * 2, [WIFI, "Why?"])
+    assert recited.text == ROUTER and own.text != unknown.text
+
+
 def test_several_passages(session):
     assert sorted(session.ask("What is the code of gate-x7?", records=2).text.split("\n")) == CODES
     completion = session.complete("The code of gate-x7 is", 40, records=2).text

@@ -98,10 +98,18 @@ def _given(text: str | None, file: Path | None, encoding: str | None) -> "Conten
     return Contents([text := require_text(text)], text, {})
 
 
+def _source(source: str | None, file: Path | None) -> str | None:
+    return source or (None if file is None else file.name)
+
+
+def _written(session: "Session") -> set[str]:
+    return {*session.ids(), *(write.id for write in session.quarantine())}
+
+
 @contextmanager
 def writing(session: "Session", description: str) -> Iterator["Progress"]:
     """Gives a write's `on_progress`, which draws a bar once there is a second step. Ctrl-C says what was kept."""
-    before, bar = {write.id for write in session.log(all=True)}, progress_bar()
+    before, bar = _written(session), progress_bar()
     task, shown = bar.add_task(description), 0
 
     def on_progress(done: int, total: int) -> None:
@@ -116,7 +124,7 @@ def writing(session: "Session", description: str) -> Iterator["Progress"]:
     try:
         yield on_progress
     except KeyboardInterrupt:
-        kept = [write.id for write in session.log(all=True) if write.id not in before]
+        kept = sorted(_written(session) - before)
         note(
             f"Interrupted. It was kept whole, as {kept[-1]}." if kept else "Interrupted. Nothing of this text was kept."
         )
@@ -167,7 +175,7 @@ def remember(
     messages = told(contents.passages)
     session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
     with writing(session, "Tokens remembered") as on_progress:
-        write = session.remember(messages, source=source or (file and file.name), on_progress=on_progress)
+        write = session.remember(messages, source=_source(source, file), on_progress=on_progress)
     print_json(write.to_json() | {"left_out": contents.left_out}) if json else print_written(write)
 
 
@@ -189,7 +197,7 @@ def absorb(
     text = require_text(contents.text)
     session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
     with writing(session, "Sections absorbed") as on_progress:
-        write = session.absorb(text, source=source or (file and file.name), on_progress=on_progress)
+        write = session.absorb(text, source=_source(source, file), on_progress=on_progress)
     print_json(write.to_json() | {"left_out": contents.left_out}) if json else print_written(write)
 
 
@@ -211,7 +219,7 @@ def read(
     text = require_text(contents.text)
     session = open_session(store, name, model, setup, create=True, keep_text=keep_text)
     with writing(session, "Tokens read"):
-        write = session.read(text, source=source or (file and file.name))
+        write = session.read(text, source=_source(source, file))
     print_json(write.to_json() | {"left_out": contents.left_out}) if json else print_written(write)
 
 

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ttt.records.spans import sentence_ranges
+from ttt.records.spans import sentence_ranges, split_spans
 from ttt.tokens import plain_ids
 
 LONGEST = 128  # tokens of a message or a paragraph that stays whole
 _PIECE = 64  # tokens to aim for where one must be cut: about three sentences, so most pronouns keep their subject
 _TOKEN_CHARACTERS = 32  # a text of more characters than this to a token need not be tokenised to be too long
+_STOPS = ".!?。！？"
 
 # A list, a table or code belongs to the paragraph before it, and so does whatever follows a colon.
 _PARAGRAPH_BREAK = re.compile(r"(?<=[^\s:：])[^\S\n]*+\n[^\S\n]*+\n\s*+(?![-*+•] |\d{1,3}[.)] |\||```)")
 _BLANK_LINE = re.compile(r"\n[^\S\n]*+\n")
-_LINE_AFTER_A_STOP = re.compile(r"(?<=[.!?。！？])[^\S\n]*+\n")
+_LINE_AFTER_A_STOP = re.compile(rf"(?<=[{_STOPS}])[^\S\n]*+\n")
 
 
 def split_passages(tokenizer: Any, texts: str | Sequence[str]) -> list[str]:
@@ -34,11 +35,17 @@ def split_passages(tokenizer: Any, texts: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(reversed(passages)))[::-1]
 
 
+def _are_notes(text: str) -> bool:
+    """Whether each of several paragraphs is one whole sentence, as in a list of facts and hardly ever in a message."""
+    paragraphs = _PARAGRAPH_BREAK.split(text)
+    return len(paragraphs) > 2 and all(each[-1] in _STOPS and len(split_spans(each)) == 1 for each in paragraphs)
+
+
 def _cut(text: str, cuts: Sequence[re.Pattern[str]], size: Callable[[str], int]) -> Iterator[str]:
     """The text if it is short enough. Otherwise its parts at the strongest kind of break, and so on down."""
     if not (text := text.strip()):
         return
-    if size(text) <= LONGEST:
+    if size(text) <= LONGEST and not _are_notes(text):
         yield text
     elif cuts:
         for part in cuts[0].split(text):

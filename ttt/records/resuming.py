@@ -39,6 +39,17 @@ class Passage:
         (self.ids,) = recorder.spell([torch.cat([record.values for record in records])])
         self.text = decode(recorder.tokenizer, self.ids)
 
+    def within(self, limit: int | None, question: str) -> Stretch:
+        """The whole passage, unless `limit` tokens would then cut off the sentence that bears most on the question."""
+        if limit is not None and limit < len(self.ids):
+            starts = self._token_starts()
+            ((first, stop),) = (
+                _tokens(starts, *at) for at in _bearing_on(self.text, set(terms(question)), several=False)
+            )
+            if stop - first <= limit < stop:
+                return Stretch(first, len(self.ids))
+        return Stretch(0, len(self.ids))
+
     def after(
         self, prompt: str, cue: Callable[[], tuple[Tensor, Tensor]], *, linked: str | None = None
     ) -> list[Stretch]:
@@ -49,11 +60,11 @@ class Passage:
         """
         starts = self._token_starts()
         if linked is None and (place := _end_of_quotation(self.text, prompt)) is not None:
-            first = starts.index(starts[bisect_right(starts, place) - 1])
+            first = _tokens(starts, place, place)[0]
             return [Stretch(first, len(self.ids), self.text[starts[first] : place])] if place < len(self.text) else []
         known, found = set(terms(f"{prompt}\n{linked or ''}")), []
         for begin, end in _bearing_on(self.text, known, several=linked is not None):
-            first, stop = starts.index(starts[bisect_right(starts, begin) - 1]), bisect_left(starts, end)
+            first, stop = _tokens(starts, begin, end)
             if not _ENDS_A_SENTENCE.search(prompt):
                 first = self._best_start(range(first, stop), starts, known, cue())
             found.append(Stretch(first, len(self.ids) if linked is None else stop))
@@ -84,6 +95,11 @@ class Passage:
         return max(scores, key=scores.__getitem__, default=tokens.start)
 
 
+def _tokens(starts: list[int], begin: int, end: int) -> tuple[int, int]:
+    """The range of tokens that holds these characters."""
+    return starts.index(starts[bisect_right(starts, begin) - 1]), bisect_left(starts, end)
+
+
 def _end_of_quotation(text: str, prompt: str) -> int | None:
     """Where the prompt's end stands in the text, but for case and spacing, if it is more than a few common words."""
     pieces = [
@@ -105,4 +121,4 @@ def _bearing_on(text: str, known: set[str], *, several: bool) -> list[tuple[int,
     holders = Counter(word for words in sentences.values() for word in words)
     scores = {place: sum(1 / holders[word] for word in sorted(words)) for place, words in sentences.items()}
     best = max(scores, key=scores.__getitem__, default=(0, len(text)))
-    return [place for place in scores if place == best or (several and scores[place] > scores[best] * 2 / 3)]
+    return [place for place in scores if scores[place] > scores[best] * 2 / 3] or [best] if several else [best]

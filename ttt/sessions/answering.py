@@ -1,5 +1,6 @@
 """From plans to their replies, in batches. Every answer of a session, a command or an evaluation is made here."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,7 +57,7 @@ class Plan:
         """Of each of an answer's tokens, at the place where the reply would have had it. Call it inside `own_pass`."""
         if (typed := self.steps[0].typed) and answer:
             answer = plain_ids(self.tokenizer, typed + new_text(self.tokenizer, self.prompt, answer))
-        scores = []
+        scores: list[Tensor] = []
         for step in self.steps:
             joint = plain_ids(self.tokenizer, step.joint)
             if answer[: len(joint)] == joint:  # the model does not generate it
@@ -88,8 +89,13 @@ def answer_all(
         raise ConfigError("These sessions were opened on different models. Batch those of one model at a time.")
     settings = settings_in_force(lm, tokenizer, options, rows=len(plans))
     rows = [_Answering(plan, recalled, settings) for plan, recalled in zip(plans, _recite_unseen(plans), strict=True)]
-    while requests := [request for row in rows if (request := next(row.requests, None))]:
-        generate(lm, tokenizer, requests, options, write=write)
+    # A checkpoint's own settings, such as a repetition penalty, are for its own words. They would spoil a recitation.
+    bare = settings_in_force(lm, tokenizer, options, plain=True)
+    apart = any(not name.endswith("_token_id") for name in settings.keys() - bare.keys())
+    for plain in (True, False):
+        group = [row for row in rows if plain == (apart and row.recites)]
+        while requests := [request for row in group if (request := next(row.requests, None))]:
+            generate(lm, tokenizer, requests, options, plain=plain, write=write)
     return [row.answer for row in rows]
 
 
@@ -122,7 +128,8 @@ class _Answering:
         self._plan, self._recalled, self._ends = plan, recalled, settings["eos_token_id"] or ()
         self._least = settings.get("min_new_tokens") or 0
         self._recited: dict[int, list[int]] = {}
-        self._limit = question.max_new_tokens or (OWN_WORDS if plan.steps[0].length is None else 2**31)
+        self.recites = plan.steps[0].length is not None
+        self._limit = question.max_new_tokens or (sys.maxsize if self.recites else OWN_WORDS)
         whole = Request(
             plan.prompt,
             self._limit,

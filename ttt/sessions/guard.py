@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from ttt.drift import Drift, base_norm
+from ttt.drift import Drift
 from ttt.errors import ConfigError
+from ttt.modeling.parts import base_norm
 from ttt.modeling.patching import own_pass
 from ttt.sessions.memory import Memory
 from ttt.sessions.policy import Hook, Policy, PolicyError, Proposal

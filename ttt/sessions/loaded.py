@@ -43,7 +43,8 @@ class LoadedSession:
         self.new_selector = partial(Selector, encoder, hashlib.sha256(ascii(journal.name).encode()).hexdigest()[:16])
         self._residency, self._encoder, self._patch = residency, encoder, patch_of(lm)
         self._recorder: Recorder | None = None  # keeps the one that the store's sessions share alive
-        self.drop()
+        self.library = Library(self._open, self.recorder, self.new_selector)
+        self._in_force: tuple[str | None, list[str]] = None, []  # the records and documents, as of this revision
 
     def relative(self, name: str) -> "LoadedSession":
         """Another session of the store, on the same model."""
@@ -101,7 +102,6 @@ class LoadedSession:
 
     def drop(self) -> None:
         self.library = Library(self._open, self.recorder, self.new_selector)
-        self._in_force: tuple[str | None, list[str]] = None, []  # the records and documents, as of this revision
 
     def release(self, erased: list[str]) -> None:
         if self.library.holds(erased) and not self.library.release(erased):

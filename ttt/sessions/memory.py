@@ -125,8 +125,9 @@ def _recitation(library: Library, hits: list[Hit], question: Question) -> tuple[
         if isinstance(source := library.source(hit.write), Sections):
             continue
         passage = Passage(recorder, source.records(hit.passage))
-        stretches = [Stretch(0, len(passage.ids))]
-        if not whole:
+        if whole:
+            stretches = [passage.within(None if question.phrase else question.max_new_tokens, question.text)]
+        else:
             stretches = passage.after(question.text, cue, linked=linked if several and len(hits) > 1 else None)
         for stretch in stretches:
             first, *rest = _steps(recorder, passage, stretch, len(writes))

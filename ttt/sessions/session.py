@@ -227,7 +227,11 @@ class Session(SessionHistory):
         return self.keep_text if keep_text is None else keep_text
 
     def _append(self, proposal: Proposal, keep_text: bool, quarantine: bool, details: dict[str, Any]) -> Write:
-        described = {"text": proposal.text if keep_text else None, "source": proposal.source, "tokens": proposal.tokens}
+        described: dict[str, Any] = {
+            "text": proposal.text if keep_text else None,
+            "source": proposal.source,
+            "tokens": proposal.tokens,
+        }
         return self._journal.append(proposal.kind, quarantine=quarantine, **described | details)
 
 

@@ -22,7 +22,7 @@ class Statistics:
         self._folder = folder
         self._loaded: dict[str, Any] = {}
         self._recorders: WeakValueDictionary[tuple[int, ...], Recorder] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._locks: dict[str, threading.Lock] = {}  # one for each file, as measuring one can take minutes
 
     def prior(self, journal: Journal, lm: Any) -> Prior:
         return self._shared(journal, "prior", Prior, lambda: prior_of(lm))
@@ -41,6 +41,6 @@ class Statistics:
         key = key_of(journal.binding, name)
         if key not in self._loaded or not self._folder.has_shared(key):
             make = None if journal.depends_on(key) else lambda: measure().to_bytes()
-            with self._lock:
+            with self._locks.setdefault(key, threading.Lock()):
                 self._loaded[key] = kind.from_bytes(self._folder.shared(key, make))
         return self._loaded[key]
