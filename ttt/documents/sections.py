@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ttt.errors import InputError
-from ttt.records.spans import split_spans
+from ttt.records.spans import sentence_ranges
 from ttt.tokens import plain_ids
 
 MAX_TOKENS = 65_536  # of a document: a section takes megabytes, so a longer one would fill a disk
@@ -14,7 +14,7 @@ _SHORT = 64  # a heading or a paragraph of fewer tokens joins the next
 
 
 def split(tokenizer: Any, text: str) -> list[str]:
-    """The text's sections in order, each of about SECTION_TOKENS at most. Only white space is changed."""
+    """The text's sections in order, each of about SECTION_TOKENS at most."""
     if not text.strip():
         raise InputError("The text is empty, so there is nothing to absorb.")
     # No need to tokenise all of a text that is far too long.
@@ -36,9 +36,10 @@ def split(tokenizer: Any, text: str) -> list[str]:
 def _pieces(tokenizer: Any, paragraph: str) -> Iterator[tuple[str, int]]:
     """The paragraph and its length in tokens, or else pieces of it that are about equal and end with a sentence."""
     size = len(plain_ids(tokenizer, paragraph))
-    sentences = split_spans(paragraph) if size > SECTION_TOKENS else []
-    if len(sentences) < 2:
+    starts = [start for start, _ in sentence_ranges(paragraph)][1:] if size > SECTION_TOKENS else []
+    if not starts:
         yield paragraph, size
         return
-    for half in (sentences[: len(sentences) // 2], sentences[len(sentences) // 2 :]):
-        yield from _pieces(tokenizer, "\n".join(half))
+    cut = min(starts, key=lambda start: abs(2 * start - len(paragraph)))
+    for half in (paragraph[:cut].rstrip(), paragraph[cut:]):
+        yield from _pieces(tokenizer, half)

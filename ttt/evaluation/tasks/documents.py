@@ -29,6 +29,7 @@ class Documents(Task):
     def __init__(self, documents: list[Document], questions: int | None, settings: dict[str, Any]) -> None:
         self._documents, self._questions = documents, questions
         self._drift: ForcedDrift | None = None
+        self._known: dict[tuple[int, str | None], Row] = {}
         self.settings = settings
 
     def parts(self) -> Iterator[list[Row]]:
@@ -40,7 +41,9 @@ class Documents(Task):
         questions = [document.questions[case["index"]] for case in cases]
         context = [f"{passage}\n\n" for passage in document.passages]
         replies = list(arm.answer(context, [Query(question.text.strip(), NEW_TOKENS) for question in questions]))
-        costs = self._costs(arm, number, questions[0].text)
+        if (number, arm.kind) not in self._known:  # `absorbed` and `forced` share a write
+            self._known[number, arm.kind] = self._costs(arm, number, document.questions[0].text)
+        costs = self._known[number, arm.kind]
         for case, question, reply in zip(cases, questions, replies, strict=True):
             row = case | {"question": question.text, "answer": question.answers[0], "score": None}
             if reply is not None:
