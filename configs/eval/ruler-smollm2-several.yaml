@@ -1,4 +1,4 @@
-# The tasks that need several records. The results are in eval/README.md.
+# The tasks that need several records.
 model: HuggingFaceTB/SmolLM2-135M
 tasks: [niah_multivalue, niah_multiquery, vt]
 arms: [recall, recall-again, recall-off]

@@ -96,7 +96,9 @@ class Recall(Task):
         for row in sorted(predictions, key=lambda row: (row["facts"], row["form"], row["group"])):
             if row["score"] is not None:
                 scores[tuple(row[column] for column in columns)].append(row["score"])
-        rows = [dict(zip(columns, k, strict=True), correct=sum(own), samples=len(own)) for k, own in scores.items()]
+        rows: list[Row] = [
+            dict(zip(columns, key, strict=True), correct=sum(own), samples=len(own)) for key, own in scores.items()
+        ]
         rows.sort(key=lambda row: (row["facts"], arms.index(row["arm"])))
         return self.settings | {"rival_samples": self._rival_samples, "rows": rows}
 
