@@ -89,7 +89,7 @@ def test_only_so_many_sessions_stay_open(server, pool):
     id = server.write("early", FACT)
 
     def visit(number):
-        server.http.post("/v1/completions", json={"prompt": "a", "user": f"{number}", "max_tokens": 1})
+        server.http.post("/v1/completions", json={"prompt": "a", "user": f"visitor {number}", "max_tokens": 1})
 
     list(pool.map(visit, range(OPEN_SESSIONS + 4)))
     assert server.metric("ttt_open_sessions") == OPEN_SESSIONS

@@ -42,6 +42,8 @@ def serve(
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require_extra(module, "serve", "`ttt serve`")
 
+    import asyncio
+
     from ttt.server import listening
 
     opened = Store(store.expanduser(), keep_text=keep_text, max_memory=_bytes(max_memory), encoder=setup.encoder)
@@ -49,12 +51,14 @@ def serve(
         from ttt.modeling.patching import patch_of
         from ttt.reader import Reader
         from ttt.server.app import make_app
+        from ttt.server.jobs import in_thread
         from ttt.server.service import Service
 
         lm, tokenizer, reader = setup.load(model), ttt.load_tokenizer(model), None
         if setup.rule is not None or window is not None:
             reader = Reader(lm, window=window, write=setup.rule is not None or patch_of(lm).rule.trained)
         service = Service(lm, tokenizer, opened, model, Limits(max_tokens, max_batch, max_queue), reader)
+        asyncio.run(in_thread(service.warm_up))
         app, url = make_app(service, api_key), listening.listen(bound)
         note(f"Serving {model} at {url}/v1, with the sessions in {opened.path}. {url}/docs lists the routes.")
         listening.run(app, bound)

@@ -15,7 +15,7 @@ from ttt.server.limits import BATCH_TOKENS, BATCHES
 from ttt.sessions.answering import answer_all
 
 _HEAD_START = 128  # tokens
-_PATIENCE = 1.0  # seconds that a batch waits for its plans; a session with reads to replay can take minutes
+_PATIENCE = 2.0  # seconds that a batch waits for its plans; a session with reads to replay can take minutes
 _LINGER = 0.05  # seconds, at most, that it waits for the clients of the last batch to ask again
 
 

@@ -142,10 +142,8 @@ class Completion(Asking):
 class NewWrite(Body):
     text: Text
     kind: Literal["remember", "read", "absorb"] = "remember"
-    source: str | None = Field(None, max_length=1024, description="Where the text came from.")
-    keep_text: bool | None = Field(
-        None, description="Whether the store keeps the text. By default as the session does."
-    )
+    source: str | None = Field(default=None, max_length=1024, description="Where the text came from.")
+    keep_text: bool | None = Field(default=None, description="Whether to store the text. By default, as the session.")
 
 
 class NewSnapshot(Body):

@@ -13,6 +13,7 @@ from fastapi import Depends, Request
 
 from ttt.modeling.patching import patch_of
 from ttt.reader import Reader
+from ttt.records.selector import over
 from ttt.server import metrics
 from ttt.server.batcher import Batcher
 from ttt.server.bodies import NewWrite
@@ -20,6 +21,7 @@ from ttt.server.errors import ApiError
 from ttt.server.jobs import Job, in_thread
 from ttt.server.limits import OPEN_SESSIONS, WRITERS, Limits
 from ttt.sessions.answering import Plan
+from ttt.sessions.binding import binding_of
 from ttt.sessions.memory import Memory
 from ttt.sessions.questions import Question
 from ttt.sessions.receipts import Receipt
@@ -38,6 +40,11 @@ class Service:
         self._unfinished = Counter[str]()
         self._writers, self._turns = asyncio.Semaphore(WRITERS), WeakValueDictionary[str, asyncio.Lock]()
         metrics.OPEN_SESSIONS.set_function(lambda: len(self._open))
+
+    def warm_up(self) -> None:
+        """Load what all sessions share, which the first requests would otherwise each load for themselves."""
+        binding_of(self.lm, self.tokenizer)
+        over(["My key is under the pot."], self.store.encoder)("Where is my key?", 1)
 
     @contextmanager
     def admitted(self, kind: str) -> Iterator[None]:
