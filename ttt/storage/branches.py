@@ -33,8 +33,8 @@ def fork(source: SessionDirectory, name: str, point: str) -> None:
     for node in map(old.nodes.__getitem__, old.in_force(point)):
         digests = {role: digest for role, (_, digest) in node.files.items()}
         op = "write" if node.approved is None else "quarantine"
-        entry = {"op": op, "id": node.id, "kind": node.kind, "needs": node.needs}
-        entries.append(entry | {"files": digests, "time": node.time})
+        copied: Json = {"op": op, "id": node.id, "kind": node.kind, "needs": node.needs}
+        entries.append(copied | {"files": digests, "time": node.time})
         entries += [{"op": "approve", "id": node.id, "time": node.approved}] if node.approved else []
         entries += [{"op": "compact", "id": node.id, "files": {}}] if node.compacted else []
         entries += snapshots.get(node.id, [])

@@ -31,7 +31,8 @@ def write(path: Path, data: bytes | Iterable[bytes]) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.fchmod(descriptor, 0o600)
-        for rest in map(memoryview, [data] if isinstance(data, bytes) else data):
+        for block in [data] if isinstance(data, bytes) else data:
+            rest = memoryview(block)
             while rest:
                 rest = rest[os.write(descriptor, rest[: 2**30]) :]
         if data:

@@ -37,7 +37,7 @@ const shortened = (text, length) => ([...text].length > length ? `${[...text].sl
 const stamp = (time) => new Date(time).toISOString().slice(0, 19).replace("T", " ");
 const number = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
+const percent = (share) => share.toLocaleString("en", { style: "percent", maximumSignificantDigits: 2 });
 
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: visible(text), className });
