@@ -75,5 +75,5 @@ def with_passages(text: str, passages: Sequence[str], *, chat: bool) -> str:
     """A prompt after its passages, which are given best first. The best stands nearest the question."""
     if not passages:
         return text
-    notes = "\n\n".join(reversed(passages))
-    return f"I told you earlier:\n\n{notes}\n\nAnswer from that. {text}" if chat else f"{notes}\n\n{text}"
+    notes = "\n".join(reversed(passages))
+    return f"Context:\n{notes}\n\nBased on the context, answer the question: {text}" if chat else f"{notes}\n\n{text}"
