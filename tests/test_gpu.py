@@ -38,10 +38,7 @@ def test_flash_attention_matches_sdpa(family):
     torch.testing.assert_close(call(model, ids)[0], expected, atol=0.2, rtol=0.05)
 
 
-def test_a_session_forgets_exactly(tmp_path, monkeypatch, request):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+def test_a_session_forgets_exactly(tmp_path):
     model, tokenizer = ridge(model=stock().cuda(), chunk=16), byte_tokenizer()
     session, never = (ttt.Store(tmp_path).session(name, model, tokenizer) for name in "ab")
     write = session.read("A secret that is longer than a chunk.")

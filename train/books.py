@@ -44,7 +44,8 @@ def main(arguments: list[str]) -> None:
     *books, held_out = ({"path": name, "streaming": True} for name in names[1:])
     chosen = {"model.base": names[0], "data.sources": books, "data.held_out": [held_out]}
     recipe = read_recipe(RECIPE, [*(f"{key}={json.dumps(value)}" for key, value in chosen.items()), *overrides])
-    result = train(recipe)
+    if (result := train(recipe))["stopped"]:
+        sys.exit(f"Stopped after {result['steps']} steps. Add resume=true to go on.")
     records = map(json.loads, Path(recipe.output_dir, "log.jsonl").read_text().splitlines())
     loss = {arm: result["metrics"][arm] for arm in ("write_off", "write_on")}
     loss["fit_alone"] = next((record["held_out"]["write_on"] for record in records if record["step"] == 0), None)

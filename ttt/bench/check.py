@@ -32,7 +32,9 @@ class Sizes:
 
 
 FULL = Sizes(QWEN3_4B)
-SMALL = Sizes(narrowed(16, num_hidden_layers=12, num_attention_heads=8, vocab_size=2048), scale=16, new_tokens=16)
+SMALL = Sizes(
+    narrowed(16, num_hidden_layers=12, num_attention_heads=8, vocab_size=2048), scale=32, pairs=2, new_tokens=8
+)
 
 
 class Check:

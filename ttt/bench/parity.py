@@ -1,5 +1,6 @@
 """Whether each fast form gives what its plain twin does, and whether a write repeats bit for bit."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,15 +67,15 @@ def training_pass(stock: Any, config: TTTConfig) -> Row:
     documents = [random_ids(stock, config.chunk_size * chunks // 2, seed=chunks) for chunks in (3, 5)]
     batch = Batch.of([pack([ids.tolist() for ids in documents], sum(len(ids) - 1 for ids in documents))])
 
-    def gradients(lm: Any, loss: Tensor) -> list[Tensor]:
-        return list(torch.autograd.grad(loss, [p for name, p in lm.named_parameters() if is_fast_parameter(name)]))
+    def gradients(lm: Any, loss: Tensor) -> Tensor:
+        fast = [parameter for name, parameter in lm.named_parameters() if is_fast_parameter(name)]
+        return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, fast)])
 
     # Both have checkpointing, so that a GPU that can train can also check this.
     packed, plain = (with_checkpointing(twin(stock, config).train()) for _ in range(2))
     found = gradients(packed, Objective(packed)(packed, batch, Tally(input_device(stock))))
-    each = [gradients(plain, _losses(plain, ids).sum()) for ids in documents]
-    expected = [first + second for first, second in zip(*each, strict=True)]
-    return _verdict(stock, *([torch.cat([part.flatten() for part in side])] for side in (found, expected)))
+    first, second = (gradients(plain, _losses(plain, ids).sum()) for ids in documents)
+    return _verdict(stock, [found], [first + second])
 
 
 def batched_rows(lm: Any) -> Row:
@@ -159,6 +160,8 @@ def _verdict(
 ) -> Row:
     """Beside the error stands how far the write off is from the same result, which shows that the write mattered."""
     tolerance, error = _TOLERANCE_32 if dtype_of(lm).itemsize >= 4 else tolerance_16, _error(found, expected)
+    if not math.isfinite(error):
+        raise ArithmeticError("the result is not finite")
     control = {"error_with_write_off": _error(write_off, expected)} if write_off else {}
     return {"passed": error <= tolerance, "relative_error": error, "tolerance": tolerance, **control}
 

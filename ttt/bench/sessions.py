@@ -90,7 +90,7 @@ class Sessions:
         text, session = self._prose(tokens), self._session("documents")
         ids = encode(self.tokenizer, text).tolist()
         session.absorb("This one loads what all documents share.")
-        method = f"a passage of {len(ids):,} tokens, against one plain pass over it"
+        method = f"an article of {len(ids):,} tokens, against one plain pass over it"
         return self.timer.compare(
             "absorb", partial(session.absorb, text), partial(self._plain, ids, 1), repeats, method
         )

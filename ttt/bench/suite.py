@@ -1,4 +1,4 @@
-"""The parts of `ttt bench`, with their sizes and targets. Together they take under 10 minutes on two cores."""
+"""The parts of `ttt bench`, with their sizes and targets. The usual ones take under 10 minutes on two cores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,10 +12,12 @@ from transformers.utils import is_flash_attn_2_available
 
 from ttt.bench import passes, streams
 from ttt.bench.journal import history_operations
+from ttt.bench.serving import Serving
 from ttt.bench.sessions import Sessions
 from ttt.bench.subjects import narrowed, prose, random_model
 from ttt.bench.timing import Row, Timer
 from ttt.config import TTTConfig
+from ttt.extras import require_extra
 from ttt.modeling.parts import builds_a_square
 from ttt.modeling.patching import config_of
 from ttt.sessions.store import Store
@@ -42,7 +44,7 @@ class RandomParts:
     def prefill(self) -> Iterator[Row]:
         on_gpu, scale = self.timer.on_gpu, self._halved
         stock, config = self._model(scale), self._config(1024 // scale)
-        yield passes.prefill(self.timer, stock, config, 8192 // scale, 10 if on_gpu else 3) | {"at_most": 1.08}
+        yield passes.prefill(self.timer, stock, config, 8192 // scale, 10 if on_gpu else 2) | {"at_most": 1.08}
         can_flash = is_flash_attn_2_available() and self.dtype != torch.float32
         for attention in (["sdpa", "flash_attention_2"] if can_flash else ["sdpa"]) if on_gpu else ():
             stock.set_attn_implementation(attention)
@@ -108,13 +110,17 @@ class PretrainedParts:
         yield self._sessions.batch(8, 2) | {"at_least": 3}
 
     def absorb(self) -> Iterator[Row]:
-        yield self._sessions.absorb(max(256 // self.scale, 32), 1)
+        yield self._sessions.absorb(2048 // self.scale, 1) | {"at_most": 12}
 
     def history(self) -> Iterator[Row]:
         small, large = max(1000 // self.scale, 25), max(10_000 // self.scale, 250)
         timer, method = replace(self.timer, repeats=None), f"at {large:,} writes against {small:,}"
         for name, calls in history_operations(self.folder / "history", self.lm, self.tokenizer, (small, large)).items():
             yield timer.compare(name, calls[large], calls[small], 21, method, at_most=2)
+
+    def serving(self) -> Iterator[Row]:
+        require_extra("fastapi", "serve", "The part `serving`")
+        yield from Serving(self.timer, self.lm, self.tokenizer, self.folder, max(32 // self.scale, 4)).rows()
 
     @cached_property
     def _sessions(self) -> Sessions:

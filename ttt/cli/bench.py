@@ -8,13 +8,16 @@ from typing import Annotated, Any
 import typer
 
 import ttt
-from ttt.cli import jobs, models, run
+from ttt.cli import models, run
+from ttt.cli.job_options import parse_names
 from ttt.cli.options import bundled
 from ttt.cli.output import Json, note, print_json, print_table, say
+from ttt.errors import ConfigError
 from ttt.rules import PAPER_RULE, STOCK_RULE
 
 RANDOM = ("prefill", "decoding", "training-step", "training-memory")
-PRETRAINED = ("ask", "stream", "learning", "remember", "batch", "absorb", "history")
+PRETRAINED = ("ask", "stream", "learning", "remember", "batch", "absorb", "history", "serving")
+USUAL = RANDOM + PRETRAINED[:-1]  # the server needs an extra, and a port
 HEADERS = ["ratio", "spread", "target", "ours", "baseline"]
 _QUICK_SCALE = 16
 
@@ -29,7 +32,9 @@ def bench(
     json: Json = False,
 ) -> None:
     """What the fast weights cost, as ratios to the plain model. It takes under 10 minutes on two cores."""
-    parts = list(RANDOM + PRETRAINED) if only is None else jobs.parse_names("--only", only, RANDOM + PRETRAINED)
+    parts = USUAL if only is None else parse_names(only) or [only]
+    if unknown := [part for part in parts if part not in RANDOM + PRETRAINED]:
+        raise ConfigError(f"--only has no {unknown[0][:80]!r}. Choose among: {', '.join(RANDOM + PRETRAINED)}.")
 
     import torch
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ttt.errors import InputError
 from ttt.io.atomic import write_text
 from ttt.io.cache import cache_folder
-from ttt.modeling.patching import materialised
+from ttt.modeling.parts import is_fast_parameter, materialised
 
 _SETTINGS = (
     *("model_type", "rope_parameters", "max_position_embeddings", "num_attention_heads", "head_dim"),
@@ -37,7 +37,7 @@ def fingerprint(lm: Any, *, fast_weights: bool = False) -> str:
 
     Every weight is read once, and again only when a quick look says that one has changed.
     """
-    modules = [(name, module) for name, module in lm.named_modules() if fast_weights or ".ttt_" not in name]
+    modules = [(name, module) for name, module in lm.named_modules() if fast_weights or not is_fast_parameter(name)]
     glance = _glance([p for _, module in modules for p in module.parameters(recurse=False)])
     known = _known.setdefault(lm, {})
     if fast_weights not in known or known[fast_weights][0] != glance:
