@@ -112,7 +112,7 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(recipe, tmp_path):
         ("fast_weights.layers=[7]", "this model has 3 layers"),
         ("model.config.hiden_size=8", "Did you mean `model.config.hidden_size`"),
         ("model.config.hidden_size=wide", "config is not valid"),
-        ("model.config.hidden_size=-4", "`hidden_size` must be greater than or equal to 1"),
+        ("model.config.hidden_size=-4", "`hidden_size` must be at least 1"),
         ("model.config.num_hidden_layers=1000000000", "`num_hidden_layers` must be at most 1,024"),
         ("model.config.num_key_value_heads=3", r"`num_key_value_heads` \(3\) must divide its 4"),
         ("model.config.hidden_act=gleu", "names 'gleu'"),
