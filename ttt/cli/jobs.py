@@ -57,9 +57,7 @@ def conditions_of(job: Scoring, arms: Sequence[Arm]) -> tuple[Conditions, ttt.TT
 def yarn_notes(job: Scoring, stated: float | None) -> list[str]:
     if stated is None or job.yarn in (None, stated):
         return []
-    return [
-        f"This job's YaRN factor is {job.yarn:g}, but the checkpoint's is {stated:g}. Leave out `yarn` to use that."
-    ]
+    return [f"This job's YaRN factor is {job.yarn:g}, but the checkpoint's is {stated:g}, which is the default."]
 
 
 def run(task: Task, job: Scoring, arms: Sequence[Arm], thinking: int = 0) -> dict[str, Any] | None:
@@ -74,10 +72,8 @@ def run(task: Task, job: Scoring, arms: Sequence[Arm], thinking: int = 0) -> dic
 
     conditions, fast = conditions_of(job, arms)
     asking, stated = job if isinstance(job, Asking) else Asking(chat=False), load_config(job.model)
-    prompter, positions = (
-        Prompter(ttt.load_tokenizer(job.model), asking.chat, thinking),
-        loading.stretched(stated, job.yarn),
-    )
+    prompter = Prompter(ttt.load_tokenizer(job.model), asking.chat, thinking)
+    positions = loading.stretched(stated, job.yarn)
     for line in (notes := yarn_notes(job, loading.yarn_of(stated))):
         warnings.warn(line, ttt.TTTWarning, stacklevel=2)
     settings = {"benchmark": task.name, **task.settings, **_settings(job, conditions)}
@@ -88,9 +84,8 @@ def run(task: Task, job: Scoring, arms: Sequence[Arm], thinking: int = 0) -> dic
 
     with shards.joined(job.out) as shard, Ledger(job.out, task.key, shard.rank).opened() as ledger:
         ledger.require(settings)
-        lm = models.Setup(device=shard.take(job.device), dtype=job.dtype, attention=job.attention).load(
-            job.model, fast, **positions
-        )
+        setup = models.Setup(device=shard.take(job.device), dtype=job.dtype, attention=job.attention)
+        lm = setup.load(job.model, fast, **positions)
         loading.decode_greedily(lm)
         if any(arm.write and arm.rule == fast.rule for arm in arms):
             loading.require_trained(lm)

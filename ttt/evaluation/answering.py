@@ -129,10 +129,8 @@ class Answerer:
         how: dict[str, Any] = {"write": self._reader} if self._streams else {"write": self._arm.write, "after": after}
         replies = iter(generate(self.lm, self.prompter.tokenizer, requests, **how))
         for prompt, fits in zip(prompts, fit, strict=True):
-            if reply := next(replies) if fits else None:
-                yield self._reply(reply.ids, len(prompt.ids), prompt.passages, reply.finish_reason)
-            else:
-                yield None
+            reply = next(replies) if fits else None
+            yield reply and self._reply(reply.ids, len(prompt.ids), prompt.passages, reply.finish_reason)
 
     def _after(self, start: tuple[int, ...]) -> Any:
         """What the model keeps of the start that several prompts share."""
@@ -164,13 +162,8 @@ class Answerer:
             if fits
         ]
         answers = iter(answer_all([memory.plan(question) for question in questions]))
-        for fits in fit:
-            if answer := next(answers) if fits else None:
-                yield self._reply(
-                    answer.token_ids, answer.usage["prompt_tokens"], answer.recalled, answer.finish_reason
-                )
-            else:
-                yield None
+        for said in (next(answers) if fits else None for fits in fit):
+            yield said and self._reply(said.token_ids, said.usage["prompt_tokens"], said.recalled, said.finish_reason)
 
     def _reply(self, ids: list[int], prompt_tokens: int, recalled: Sequence[str], finish: Finish) -> Reply:
         text, recites = self.prompter.text(ids), self._arm.memory and recalled and not self._arm.phrase

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ttt.errors import ConfigError
+from ttt.extras import require_extra
 
 if TYPE_CHECKING:
     from ttt.evaluation.reading import Reading
@@ -19,10 +20,7 @@ _BINS = 16
 
 def require_plottable(path: Path) -> None:
     """Refuse now what would otherwise fail only after a long run."""
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise ConfigError("Plots need matplotlib. Run `pip install matplotlib`.") from None
+    require_extra("matplotlib", "plot", "A plot")
     if path.suffix.lower() not in _FORMATS:
         raise ConfigError(f"Cannot plot to {str(path)!r}. End the name with one of {', '.join(_FORMATS)}.")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):

@@ -11,7 +11,7 @@ from ttt.modeling.parts import attention_of, dtype_of, output_device
 from ttt.records.encoder import WORDS_ALONE, encoder_name, load_encoder
 from ttt.sessions.binding import binding_of
 
-_PACKAGES = "inplace-ttt", "torch", "transformers", "tokenizers", "wonderwords", "sentence-transformers"
+_PACKAGES = "inplace-ttt", "torch", "transformers", "tokenizers", "wonderwords", "bm25s"
 
 
 def identity(lm: Any, tokenizer: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ttt.evaluation.answering import Answerer, Query
 from ttt.evaluation.prompting import Prompter
 from ttt.evaluation.runner import Row, Table, Task
 from ttt.evaluation.tasks.ruler import charts, results, tables
-from ttt.evaluation.tasks.ruler.samples import Source, tokens_used
+from ttt.evaluation.tasks.ruler.samples import FromFiles, Generated, tokens_used
 from ttt.evaluation.tasks.ruler.scoring import sample_score
 from ttt.evaluation.tasks.ruler.tasks import TASKS, Sample
 from ttt.measuring import measured
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 class Ruler(Task):
     name, key, text_columns = "ruler", ("task", "length", "index"), ("prediction", "sample")
 
-    def __init__(self, source: Source, prompter: Prompter, settings: dict[str, Any]) -> None:
+    def __init__(self, source: Generated | FromFiles, prompter: Prompter, settings: dict[str, Any]) -> None:
         self.settings, self._source, self._prompter = settings | source.digests, source, prompter
         self._cells = {(cell.task, cell.length): cell for cell in source.cells}
         self._sample = lru_cache(1)(self._build)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from ttt.errors import InputError
 from ttt.evaluation.ledger import digest_of
@@ -25,14 +24,6 @@ class Cell:
     task: str
     length: int
     samples: int
-
-
-class Source(Protocol):
-    cells: list[Cell]
-    origins: dict[str, str]  # where each text came from
-    digests: dict[str, str]
-
-    def sample(self, cell: Cell, index: int) -> Sample: ...
 
 
 class Generated:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ttt.evaluation.ledger import Row
-from ttt.evaluation.runner import Table
+from ttt.evaluation.runner import Table, by_arm
 from ttt.evaluation.tasks.ruler.scoring import EFFECTIVE
 
 _COUNTS = {
@@ -60,15 +60,12 @@ def log_to_wandb(results: dict[str, Any], project: str, folder: Path | None) -> 
 
 
 def _grid(title: str, rows: list[Row], means: list[Row], column: str) -> Table:
-    def heading(row: Row) -> str:
-        return f"{row['arm']} − {row['against']}" if "against" in row else row["arm"]
-
-    headings, lines = list(dict.fromkeys(map(heading, rows))), dict[tuple[int, str], dict[str, str]]()
+    lines = []
     for row in sorted([*rows, *(mean for mean in means if mean["tasks"] > 1)], key=lambda row: row["length"]):
-        name = row.get("task") or ("RULER (13 tasks)" if row["is_ruler_score"] else f"mean of {row['tasks']} tasks")
-        lines.setdefault((row["length"], name), {})[heading(row)] = _cell(row, column)
-    body = [[f"{length:,}", name, *(cells.get(h, "-") for h in headings)] for (length, name), cells in lines.items()]
-    return Table(title, ["length", "task", *headings], body, 2)
+        task = row.get("task") or ("RULER (13 tasks)" if row["is_ruler_score"] else f"mean of {row['tasks']} tasks")
+        arm = f"{row['arm']} − {row['against']}" if "against" in row else row["arm"]
+        lines.append(row | {"length": f"{row['length']:,}", "task": task, "arm": arm})
+    return by_arm(title, lines, ["length", "task"], lambda row: _cell(row, column))
 
 
 def _cell(row: Row, column: str) -> str:
