@@ -1,7 +1,7 @@
 """What a write stores so that its passages can be found. Each row depends on its own passage alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -33,21 +33,6 @@ class Entries:
     def load(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> "Entries":
         words, lengths, embeddings = (tensors[f"index.{name}"] for name in ("words", "lengths", "embeddings"))
         return cls(words, lengths, embeddings, metadata["encoder"], metadata["salt"])
-
-    @classmethod
-    def join(cls, parts: Sequence["Entries"]) -> "Entries":
-        """The parts, which one selector described, one after another."""
-        return replace(
-            parts[0],
-            words=torch.cat([part.words for part in parts]),
-            lengths=torch.cat([part.lengths for part in parts]),
-            embeddings=torch.cat([part.embeddings for part in parts]),
-        )
-
-    def take(self, rows: Sequence[int]) -> "Entries":
-        each, rows = self.words.split(self.lengths.tolist()), list(rows)
-        words = torch.cat([self.words[:0], *(each[row] for row in rows)])
-        return replace(self, words=words, lengths=self.lengths[rows], embeddings=self.embeddings[rows])
 
     def tensors(self) -> dict[str, Tensor]:
         return {"index.words": self.words, "index.lengths": self.lengths, "index.embeddings": self.embeddings}

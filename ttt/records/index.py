@@ -77,11 +77,11 @@ class Index:
         return writes, owners, passages, ages.argsort(kind="stable").argsort()
 
     def cosines(self, query: Tensor) -> NDArray[np.float32]:
-        """0 for a passage with no embedding."""
-        return self._embeddings.view().reshape(len(self), self._width) @ query.numpy()
+        """0 for a passage with no embedding. A matrix product would round each row by its place, and so break ties."""
+        return np.einsum("ij,j->i", self._embeddings.view().reshape(len(self), self._width), query.numpy())
 
-    def embedding(self, row: int) -> Tensor:
-        return torch.tensor(self._embeddings.view()[row * self._width : (row + 1) * self._width])
+    def has_embedding(self) -> NDArray[np.bool_]:
+        return self._embeddings.view().reshape(len(self), self._width)[:, :2].any(1)
 
     def counts(self, terms: Sequence[str]) -> NDArray[np.float32]:
         """How often each of these distinct terms stands in each passage: [terms, passages]."""

@@ -5,6 +5,7 @@ An encoder puts "my sister's birthday" beside "my brother's birthday". The judge
 
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _LABELS = ("contradiction", "entailment", "neutral")
 
 
 class Judge:
-    """Each figure is the log of the odds against "neutral", so 0 is undecided."""
+    """Each figure is the logarithm of odds, so 0 is undecided and 5 is all but sure."""
 
     def __init__(self, name: str, folder: Path) -> None:
         from transformers import AutoModelForSequenceClassification
@@ -26,15 +27,21 @@ class Judge:
         if set(self._columns) != set(_LABELS):
             raise LoadError(f"The judge {name!r} must have the labels {', '.join(_LABELS)}, as {DEFAULT_JUDGE!r} has.")
 
-    def contradicts(self, premise: str, hypothesis: str) -> float:
-        return self._odds("contradiction", premise, hypothesis)
+    def support(self, passages: Sequence[str], prompt: str) -> list[float]:
+        """How far each passage bears the prompt out (positive) or is at odds with it (negative)."""
+        return self._odds(passages, prompt, "entailment", "contradiction")
 
-    def implies(self, premise: str, hypothesis: str) -> float:
-        return self._odds("entailment", premise, hypothesis)
+    def change(self, passage: str) -> float:
+        """Whether the passage tells of a change."""
+        return self._odds([passage], "Something has changed.", "entailment", "neutral")[0]
 
-    def _odds(self, label: str, premise: str, hypothesis: str) -> float:
-        logits = self._network([premise], [hypothesis])[0].logits[0]
-        return float(logits[self._columns[label]] - logits[self._columns["neutral"]])
+    def conflict(self, old: str, new: str) -> float:
+        """Whether the two cannot both be true."""
+        return self._odds([old], new, "contradiction", "neutral")[0]
+
+    def _odds(self, premises: Sequence[str], hypothesis: str, label: str, against: str) -> list[float]:
+        logits = self._network(premises, [hypothesis] * len(premises))[0].logits
+        return (logits[:, self._columns[label]] - logits[:, self._columns[against]]).tolist()
 
 
 def judge_name() -> str:

@@ -12,10 +12,8 @@ from ttt.records.index import Index
 from ttt.records.judge import judge_name, load_judge
 from ttt.records.matching import Match
 from ttt.records.terms import names
-from ttt.records.verdict import Candidate, corrects, is_near_miss, is_related, restates
+from ttt.records.verdict import SHORTLIST, Candidate, Verdict
 
-_CANDIDATES = 4  # beyond those asked for. A correction that ranks lower is missed.
-_UP = 0.17
 _LINKED = 3  # passages at most may share a name for it to link them
 
 
@@ -65,31 +63,12 @@ class Selector:
         if not len(self):
             return []
         search = _Search(prompt, self._index, self._encoder)
-        match, judge = search.match, self._encoder and load_judge(judge_name())
-        best, *others = search.candidates(search.ranked[: count + _CANDIDATES], read)
-        if not is_related(match, best) or is_near_miss(match, best, judge):
-            return []
-
-        field = match.scores[search.ranked[5]] if len(self) > 5 else 0.25
-        rest = [best, *others]
-        for new in sorted(others[:_CANDIDATES], key=lambda candidate: candidate.age):
-            if new.age > best.age and (
-                restates(match, best, new)
-                or (match.scores[new.row] > field + _UP and corrects(match, best, new, judge))
-            ):
-                if not (restates(match, best, new) and search.owners[best.row] == search.owners[new.row]):
-                    rest = [each for each in rest if each is not best]
-                best = new
-        floor = match.scores[search.ranked[0]] / 2
-        more = [
-            each for each in rest if each is not best and match.scores[each.row] > floor and is_related(match, each)
-        ]
-        chosen = [best, *more][:count]
+        verdict = Verdict(search.match, load_judge(judge_name()) if self._encoder else None)
+        chosen = verdict.choose(search.candidates(search.ranked[: count + SHORTLIST], read), count)
         for candidate in chosen:  # which grows, so that a chain is followed link by link
             if len(chosen) < count:
-                taken = {each.row for each in chosen}
-                rows = [row for row in search.linked(candidate) if row not in taken]
-                chosen += search.candidates(rows[: count - len(chosen)], read)
+                rows = [row for row in search.linked(candidate) if row not in {each.row for each in chosen}]
+                chosen += verdict.current(search.candidates(rows[: count - len(chosen)], read), chosen[0])
         return search.hits(candidate.row for candidate in chosen)
 
     @cached_property
@@ -106,16 +85,16 @@ class _Search:
 
     def __init__(self, prompt: str, index: Index, encoder: Encoder | None) -> None:
         self._index, self.match = index, Match(prompt, index, encoder)
-        self._writes, self.owners, self._passages, self._ages = index.places()
+        self._writes, self._owners, self._passages, self._ages = index.places()
         self.ranked: list[int] = np.lexsort((-self._ages, -self.match.scores)).tolist()
 
     def hits(self, rows: Iterable[int]) -> list[Hit]:
         scores = self.match.scores
-        return [Hit(self._writes[self.owners[row]], int(self._passages[row]), float(scores[row])) for row in rows]
+        return [Hit(self._writes[self._owners[row]], int(self._passages[row]), float(scores[row])) for row in rows]
 
     def candidates(self, rows: list[int], read: Read) -> list[Candidate]:
         pairs = zip(rows, read(self.hits(rows)), strict=True)
-        return [Candidate(row, int(self._ages[row]), self._index.embedding(row), text) for row, text in pairs]
+        return [Candidate(row, int(self._owners[row]), int(self._ages[row]), text) for row, text in pairs]
 
     def linked(self, candidate: Candidate) -> list[int]:
         """The rows that share a rare name with the candidate, the oldest first."""

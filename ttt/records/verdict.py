@@ -1,67 +1,133 @@
-"""Whether a passage fits a prompt, and whether a later passage takes its place."""
+"""Of the passages that match a prompt best: which one fits, if any, and whether a later one takes its place.
 
+docs/selection.md says how the constants were chosen.
+"""
+
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from ttt.records.judge import Judge
 from ttt.records.matching import Match
-from ttt.records.terms import names, terms
+from ttt.records.terms import names, stop_terms, terms
 
-_PERSONAL, _WORD, _RELATED = 0.15, 0.06, 0.375
-_BY_WORDS = 0.5
-_CONFLICT, _EXCUSE, _STRANGER = 2.5, 6.5, 3
-_CORRECTS = 0.7
-_CHANGE = "Something has changed."
+SHORTLIST = 5
+_CLEAR = 0.15  # a lead in score that the judge does not overturn, and by which a correction stands out from the rest
+_PER_ODDS = 0.015  # the judge's worth in cosine: when it is sure either way, that spans a clear lead
+_PERSONAL, _PER_WORD = 0.15, 0.06  # what a prompt about one's own affairs, and each shared word, add to a cosine
+_RELATED = 0.36  # the sum from which a passage is about the prompt. Higher turns away more, related or not.
+_RELATED_BY_WORDS = 0.55  # the same with no embedding, where the share of the prompt's words stands for the cosine
+_AT_ODDS, _BENEFIT = 6.0, 3.0  # odds against a passage that rule it out; more if it has the prompt's words and names
+_CORRECTS, _OLD, _PROMPT = 1.0, 1 / 3, 1 / 2  # the odds that make a correction, and each conflict's part in them
+_PHRASE = 3  # shared words, from which more say no more: they would favour long prompts and passages
+# To such a question a contradiction is the answer, so the judge has no say. It reads English, as this does.
+_YES_OR_NO = re.compile(r"\W*(?:am|is|are|was|were|do|does|did|have|has|can|will)\b(?! (?:you|u)\b)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Candidate:
     row: int
+    write: int
     age: int
-    embedding: Tensor
     text: str | None
 
 
-def is_related(match: Match, candidate: Candidate) -> bool:
-    row = candidate.row
-    if match.codes[row]:
-        return True
-    words = _WORD * min(match.shared_words[row], 3)
-    if not candidate.embedding.any():
-        return match.shares[row] + 2 * words > _BY_WORDS
-    return match.cosines[row] + _PERSONAL * match.personal + words > _RELATED
+class Verdict:
+    def __init__(self, match: Match, judge: Judge | None) -> None:
+        self._match, self._judge = match, judge
+        self._supports: dict[Candidate, float] = {}
+        # What a passage that is no answer scores: the first beyond the shortlist, or in a small memory any at all.
+        self._field = np.sort(match.scores)[-1 - SHORTLIST] if len(match.scores) > SHORTLIST else _RELATED - _CLEAR
 
+    def choose(self, candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+        """`candidates` come in the order of their scores."""
+        if not (candidates := [each for each in candidates if not self._only_asks(each)]):
+            return []
+        scores, shortlist = self._match.scores, candidates[:SHORTLIST]
+        top = scores[shortlist[0].row]
+        close = [each for each in shortlist if scores[each.row] > top - _CLEAR]
+        self._supports = self._consult(close)
+        best = max(close, key=lambda each: scores[each.row] + _PER_ODDS * self._supports.get(each, 0))
+        if not self._is_related(best) or self._is_near_miss(best):
+            return []
+        for later in sorted(shortlist, key=lambda each: each.age):
+            if self._restates(best, later) or self._corrects(best, later):
+                best = later
+        more = [each for each in candidates if each != best and scores[each.row] > top / 2 and self._is_related(each)]
+        return [best, *self.current(more[: count - 1], best)]
 
-def is_near_miss(match: Match, candidate: Candidate, judge: Judge | None) -> bool:
-    row, text = candidate.row, candidate.text
-    if match.codes[row]:
-        return False
-    strangers = [name for name in match.names if not match.having(name).any()]
-    if text and any(_are_namesakes(name, other) for name in strangers for other in names(text)):
-        return True
-    lacking = sum(not match.having([term])[row] for name in strangers for term in name)
-    conflict = judge.contradicts(text, match.prompt) if judge and text else 0
-    return conflict + _STRANGER * lacking > _CONFLICT + _EXCUSE * match.shares[row]
+    def current(self, candidates: Sequence[Candidate], best: Candidate) -> list[Candidate]:
+        """Those that `best` has not replaced. One text may list several values, so only another write restates."""
+        return [
+            each
+            for each in candidates
+            if not (each.write != best.write if self._restates(each, best) else self._corrects(each, best))
+        ]
 
+    def _consult(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        """The judge's support for each. It is not asked about a passage with no rival and every word of the prompt."""
+        match, texts = self._match, {each: each.text for each in candidates if each.text}
+        is_plain = len(candidates) == 1 and match.shared_words[candidates[0].row] == match.is_content.sum() >= _PHRASE
+        if not (self._judge and texts) or is_plain or _YES_OR_NO.match(match.prompt):
+            return {}
+        return dict(zip(texts, self._judge.support(list(texts.values()), match.prompt), strict=True))
 
-def restates(match: Match, old: Candidate, new: Candidate) -> bool:
-    return _is_parallel(old, new) and bool(np.all(match.has[:, new.row] >= match.has[:, old.row]))
+    def _only_asks(self, candidate: Candidate) -> bool:
+        """Whether the passage is this very question, asked earlier. It would match best and tell nothing."""
+        text = candidate.text or ""
+        return text.endswith(("?", "？")) and set(terms(text)) - stop_terms(text) <= set(terms(self._match.prompt))
 
+    def _is_related(self, candidate: Candidate) -> bool:
+        match, row = self._match, candidate.row
+        words = _PER_WORD * min(match.shared_words[row], _PHRASE)
+        if match.codes[row]:
+            return True
+        if not match.has_embedding[row]:
+            return match.shares[row] + _PERSONAL * match.personal + 2 * words > _RELATED_BY_WORDS
+        support = _PER_ODDS * self._supports.get(candidate, 0)
+        return match.cosines[row] + support + _PERSONAL * match.personal + words > _RELATED
 
-def corrects(match: Match, old: Candidate, new: Candidate, judge: Judge | None) -> bool:
-    if not (judge and old.text and new.text):
-        return False
-    change = judge.implies(new.text, _CHANGE)
-    return (
-        change + judge.contradicts(old.text, new.text) / 3 - judge.contradicts(new.text, match.prompt) / 2 > _CORRECTS
-    )
+    def _is_near_miss(self, candidate: Candidate) -> bool:
+        """Whether the passage tells the same kind of thing about someone or something else."""
+        match, row = self._match, candidate.row
+        if match.codes[row]:
+            return False
+        strangers = [name for name in match.names if not match.having(name).any()]
+        if any(_are_namesakes(name, other) for name in strangers for other in names(candidate.text or "")):
+            return True
+        lacking = sum(not match.having([term])[row] for name in strangers for term in name)
+        if lacking > 1 and len(strangers) == len(match.names) == 1:  # a full name that nobody has
+            return True
+        return -self._supports.get(candidate, 0) > _AT_ODDS + _BENEFIT * (match.shares[row] - lacking)
 
+    def _restates(self, old: Candidate, new: Candidate) -> bool:
+        """Whether `new` says the same in mostly the same words, and so with another value."""
+        before, after, has = set(terms(old.text or "")), set(terms(new.text or "")), self._match.has
+        is_parallel = 2 * len(before & after) > max(len(before), len(after))
+        return new.age > old.age and is_parallel and bool(np.all(has[:, new.row] >= has[:, old.row]))
 
-def _is_parallel(old: Candidate, new: Candidate) -> bool:
-    before, after = set(terms(old.text or "")), set(terms(new.text or ""))
-    return 2 * len(before & after) > max(len(before), len(after))
+    def _corrects(self, old: Candidate, new: Candidate) -> bool:
+        """Whether `new` stands out, tells of a change, conflicts with `old`, and does not conflict with the prompt."""
+        judge, match = self._judge, self._match
+        if not (judge and old.text and new.text and new.age > old.age):
+            return False
+        if match.scores[new.row] < self._field + _CLEAR or self._has_another_subject(old, new):
+            return False
+        conflicts = _OLD * judge.conflict(old.text, new.text) - _PROMPT * judge.conflict(new.text, match.prompt)
+        return judge.change(new.text) + conflicts > _CORRECTS
+
+    def _has_another_subject(self, old: Candidate, new: Candidate) -> bool:
+        """A correction refers back in a word or two. A parallel fact repeats the wording, but for whom it is about."""
+        match = self._match
+        lost = match.has[:, old.row] & ~match.has[:, new.row]
+        if (lost & match.is_content).any() and match.shared_words[new.row] >= _PHRASE:
+            return True
+        people = {name for name in names(new.text or "") if len(name) > 1} - set(names(old.text or ""))
+        return bool(
+            people and (lost & match.is_subject).any() and not (lost & match.is_content & ~match.is_subject).any()
+        )
 
 
 def _are_namesakes(one: frozenset[str], other: frozenset[str]) -> bool:
