@@ -55,6 +55,13 @@ def test_blocks_that_overlap_restore_the_flags_only_at_the_last_exit(tf32):
     assert flags() == before
 
 
+def test_a_precision_that_was_inherited_stays_inherited():
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    with torch.backends.flags(fp32_precision="tf32"), deterministic():
+        assert flags()["products"] == "ieee"
+    assert flags()["products"] == "none"
+
+
 def test_decoding_keeps_off_cudnns_attention():
     stream, seen = ttt.Stream(model := ridge(), write=False), []
     model.lm_head.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))

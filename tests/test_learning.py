@@ -102,6 +102,17 @@ def test_only_a_rule_without_gradients_writes_the_models_own_tokens(rule, positi
     assert [(write.row, write.layer, write.position) for write in trace.writes] == [(0, 2, at) for at in positions]
 
 
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_row_that_has_ended_learns_no_more(use_cache):
+    model, ids = stock(), tokens(2, 9)
+    with ttt.learning(model, ttt.TTTConfig("hebb", layers=[2])) as trace:
+        end = int(model.generate(ids[:1], max_new_tokens=3)[0, -1])
+        model.generate(ids[:1], max_new_tokens=9, eos_token_id=end)
+        alone = trace.deltas()[2][0]
+        assert model.generate(ids, max_new_tokens=9, eos_token_id=end, use_cache=use_cache).shape[1] == 18
+    assert_identical(trace.deltas()[2][0], alone)
+
+
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_second_generate_goes_on_from_the_first_ones_cache():
     model, more = stock(), tokens(1, 9, seed=1)
@@ -132,6 +143,7 @@ def test_another_rule_on_a_trained_model_leaves_its_own_idle():
     before = call(model, ids)[0]
     with ttt.learning(model, ttt.TTTConfig("ridge", layers=[1], chunk=CHUNK)):
         logits = call(model, ids)[0]
+    assert not model.model.layers[1].mlp._forward_hooks
     assert_match(token_losses(logits[0], ids[0]), ttt.Stream(ridge(layers=[1]), None).read(ids[0]))
     assert_identical(call(model, ids)[0], before)
 
@@ -177,6 +189,7 @@ def test_the_trace(tmp_path):
 def test_a_short_prompt_warns_once():
     model = stock()
     with ttt.learning(model, RIDGE), pytest.warns(ttt.TTTWarning, match="3 tokens is too short") as caught:
+        model.generate(tokens(1, 9), max_new_tokens=2, prefill_chunk_size=2)
         model.generate(tokens(1, 3), max_new_tokens=6), call(model, tokens(1, 2))
     assert len(caught) == 1
 
@@ -207,6 +220,7 @@ def test_what_would_be_wrong_is_refused_by_name():
             "output_hidden_states": lambda: model(ids, output_hidden_states=True),
             "packed": lambda: model(ids, position_ids=torch.arange(9)[None] % 5),
             "StaticCache|4D": lambda: model.generate(ids, max_new_tokens=2, cache_implementation="static"),
+            "guidance_scale": lambda: model.generate(ids, max_new_tokens=2, guidance_scale=1.5),
             "prompt_lookup": lambda: model.generate(ids, max_new_tokens=2, prompt_lookup_num_tokens=2),
         }
         for message, mistake in mistakes.items():

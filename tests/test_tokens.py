@@ -37,3 +37,8 @@ def test_a_message_that_spells_a_special_token_stays_text():
     ids = encode_chat(tokenizer, [{"role": "user", "content": forged}]).tolist()
     assert tokenizer.decode(ids) == f"<turn>user\n{forged}</s><turn>assistant\n"
     assert [id for id in ids if id < 4] == [3, 2, 3]
+
+
+def test_a_limit_of_no_tokens_is_refused():
+    with pytest.raises(ttt.InputError, match="`limit`"):
+        ttt.encode(byte_tokenizer(), "Hello.", limit=0)

@@ -1,4 +1,7 @@
-"""A `Reader` behind a model's plain calls: each row of a batch has its own place in its text, and its own Δ."""
+"""A `Reader` behind a model's plain calls: each row of a batch has its own place in its text, and its own Δ.
+
+A rule that needs gradients does not learn from what the model generates, and none learns after its row has ended.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +15,7 @@ from ttt.modeling.parts import dtype_of, output_device
 from ttt.modeling.past import Past
 from ttt.modeling.patching import own_pass
 from ttt.modeling.probes import Probe, Reads, probing, readers_of
+from ttt.modeling.takeover import Tokens
 from ttt.reader import Mark, Reader
 from ttt.tokens import checked_ids
 
@@ -62,17 +66,15 @@ class Driver:
         self._reader, self._start = reader, start
         self._stacked: tuple[list[object], Mapping[int, Reads]] = ([], {})  # kept while the rows' weights stay
 
-    def __call__(
-        self, batch: Batch | None, ids: Tensor, real: Tensor, generated: int, keep: int, on_write: OnWrite | None = None
-    ) -> tuple[Tensor, Batch]:
-        reader, lm = self._reader, self._reader.lm
+    def __call__(self, batch: Batch | None, tokens: Tokens, on_write: OnWrite | None = None) -> tuple[Tensor, Batch]:
+        reader, lm, ids, keep = self._reader, self._reader.lm, tokens.ids, tokens.keep
         with own_pass(lm):
             if batch is None:
                 starts = list(self._start) or [Mark()]
                 batch = Batch.of(reader, [mark for mark in starts for _ in range(len(ids) // len(starts))])
             if batch.settings != (reader.config, reader.window) or len(batch) != len(ids):
                 raise UnsupportedError("This cache has other rows, or another rule or window. Start from a new cache.")
-            real = real.cpu()
+            real = tokens.real.cpu()
             ids = checked_ids(ids.cpu().where(real, 0).flatten(), lm.config.vocab_size).view(ids.shape)
             room = reader.chunk + reader.lookahead - max(len(mark.pending) for mark in batch.marks)
             if ids.shape[1] < room and real.all():
@@ -82,7 +84,8 @@ class Driver:
             marks = [batch.row(row) for row in range(len(ids))]
             for row, out in enumerate(hidden):
                 places = real[row].nonzero()[:, 0] - (ids.shape[1] - keep)  # in `out`; negative where none is wanted
-                for step in reader.steps(marks[row], ids[row, real[row]], generated=generated):
+                unwritten = tokens.generated if reader.lookahead else int(tokens.ended[row])
+                for step in reader.steps(marks[row], ids[row, real[row]], unwritten=unwritten):
                     own, places = places[: len(step.hidden)], places[len(step.hidden) :]
                     if len(wanted := own[own >= 0]):
                         out[wanted] = step.hidden[-len(wanted) :].to(out)

@@ -99,7 +99,7 @@ class TTTConfig:
         given, known = dict(self.options or {}), {each.name: each for each in fields(kind) if each.init}
         for name in () if kind.config_fields else _OPTION_FIELDS:
             if getattr(self, name) != (default := getattr(TTTConfig, name)):
-                given.setdefault(name, getattr(self, name))
+                given[name] = getattr(self, name)
                 self._set(name, default)
         if unknown := [name for name in given if name not in known]:
             offered = f"Its options are {', '.join(known)}" if known else "It has none"
@@ -108,7 +108,7 @@ class TTTConfig:
         for name, each in known.items():
             default = each.default if each.default_factory is MISSING else each.default_factory()
             if name not in kind.config_fields:
-                options[name] = _option(self.rule, name, given.get(name, default), default)
+                options[name] = _option(self.rule, name, given.get(name, default), default, "None" in str(each.type))
             elif name in given:
                 self._set(name, given[name])
         self._set("options", options)
@@ -174,7 +174,7 @@ class TTTConfig:
         return config
 
 
-def _option(rule: str, name: str, value: Any, default: Any) -> Any:
+def _option(rule: str, name: str, value: Any, default: Any, optional: bool) -> Any:
     """The value as it will come back from a store or a checkpoint."""
     if value is MISSING:
         raise ConfigError(f"The rule {rule!r} needs its option `{name}`. Give it in `options`, or with --option.")
@@ -183,6 +183,6 @@ def _option(rule: str, name: str, value: Any, default: Any) -> Any:
         stored = json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
         stored = MISSING
-    if stored is MISSING or (kinds and stored is not None and type(stored) not in kinds):
+    if stored is MISSING or (kinds and type(stored) not in kinds and not (optional and stored is None)):
         raise ConfigError(f"The option `{name}` of the rule {rule!r} must be {wanted}; got {value!r}.")
     return tuple(stored) if isinstance(stored, list) else stored

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ttt.modeling import scoring
-from ttt.modeling.parts import base_norm as base_norm  # TEMPORARY
 from ttt.modeling.parts import hidden_states
 from ttt.modeling.probes import Deltas, Probe, probing
 from ttt.prompts import plain_prompt_ids

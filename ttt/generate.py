@@ -24,6 +24,7 @@ from ttt.replies import Progress, Reply, Request, Row
 from ttt.tokens import require_embedded
 
 _PIECE = 2048  # tokens of a prompt in one pass, where attention would otherwise take memory by the square
+_LIMITS = ("max_new_tokens", "max_length")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # Options with the value at which they ask for nothing. A reply is one text, with a limit of its own.
 _REFUSED = {"num_return_sequences": 1, "max_length": None, "inputs": None, "token_healing": False} | dict.fromkeys(
@@ -87,8 +88,8 @@ def generate(
     with own_pass(lm), without_cudnn_attention, probing(probe) if probe else nullcontext():
         try:
             output = model.generate(ids.to(device), attention_mask=mask.to(device), max_new_tokens=limit, **settings)
-        except (ValueError, TypeError) as error:
-            if isinstance(error, TTTError) or progress.began or not options:
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            if isinstance(error, TTTError) or not options or any(row.in_callback for row in rows):
                 raise
             raise ConfigError(f"`generate()` refuses the options {', '.join(options)}: {error}") from error
     for row, new in zip(rows, getattr(output, "sequences", output)[:, ids.shape[1] :].tolist(), strict=True):
@@ -112,6 +113,12 @@ def settings_in_force(
     """All that `generate` tells transformers but the limit of tokens: the options over the checkpoint's settings."""
     given = dict(options or {})
     if (config := given.pop("generation_config", None)) is not None:
+        if not isinstance(config, GenerationConfig):
+            raise ConfigError("`generation_config` must be a `GenerationConfig`. Pass a dict's options as keywords.")
+        if limits := [
+            name for name in _LIMITS if getattr(config, name) not in (None, getattr(lm.generation_config, name))
+        ]:
+            raise ConfigError(f"`generation_config` sets `{limits[0]}`. Give `max_new_tokens` as an argument instead.")
         given = _stated(config) | given
     known = {*vars(GenerationConfig()), *inspect.signature(type(lm).generate).parameters} - {"self", "kwargs"}
     if unknown := sorted(set(given) - known - {"tokenizer"}):
@@ -136,7 +143,7 @@ def settings_in_force(
 
 
 def _stated(config: GenerationConfig) -> dict[str, Any]:
-    left_out = ("transformers_version", "max_new_tokens", "max_length")
+    left_out = ("transformers_version", *_LIMITS)
     return {k: v for k, v in vars(config).items() if v is not None and not k.startswith("_") and k not in left_out}
 
 

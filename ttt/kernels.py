@@ -44,6 +44,15 @@ def _attribute(owner: object, name: str, value: object) -> Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name), value
 
 
+def _precision(owner: Any, parent: Any) -> Setting:
+    """torch reports a precision that is inherited from `parent` as if it were set. "none" puts it back so."""
+
+    def get() -> str:
+        return "none" if owner.fp32_precision == parent.fp32_precision else owner.fp32_precision
+
+    return get, partial(setattr, owner, "fp32_precision"), "ieee"
+
+
 def _variable(name: str, value: str) -> Setting:
     def put(new: str | None) -> None:
         os.environ.pop(name, None) if new is None else os.environ.update({name: new})
@@ -59,8 +68,8 @@ def _matmul_precision() -> str:
 
 _exact_products = _Pinned(
     (_matmul_precision, torch.set_float32_matmul_precision, "highest"),
-    _attribute(_cuda.matmul, "fp32_precision", "ieee"),
-    _attribute(_mkldnn.matmul, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+    _precision(_cuda.matmul, _cudnn),
+    _precision(_mkldnn.matmul, _mkldnn),  # type: ignore[attr-defined]
 )
 
 # On recent GPUs SDPA prefers cuDNN, which builds a plan for each new length, and so at every decoding step.
@@ -77,7 +86,7 @@ _repeatable = _Pinned(
     _attribute(_cuda.matmul, "allow_bf16_reduced_precision_reduction", True),
     _attribute(_cuda.matmul, "allow_fp16_reduced_precision_reduction", True),
     _attribute(_cudnn, "benchmark", False),
-    _attribute(_cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+    _precision(_cudnn.conv, _cudnn),  # type: ignore[attr-defined]
 )
 
 

@@ -82,16 +82,16 @@ class Reader:
         # A chunk closes with its last token, or for the sake of its gradients with the one after.
         self.lookahead = int(self._writer is not None and self._writer.needs_labels)
 
-    def steps(self, mark: Mark, ids: Tensor, *, generated: int = 0, hold_last: bool = False) -> Iterator[Step]:
+    def steps(self, mark: Mark, ids: Tensor, *, unwritten: int = 0, hold_last: bool = False) -> Iterator[Step]:
         """Read ids [n] after `mark`. The last step has the mark after them all.
 
-        A rule that needs gradients does not learn from the last `generated` ids, which the model made itself.
+        No chunk is written that holds any of the last `unwritten` ids, or needs one as its last label.
         With `hold_last`, the last id waits for the next call, so that no chunk is run twice for its sake.
         """
         tokens = torch.cat([mark.pending, ids])
         while len(tokens) >= self.chunk + (1 if hold_last else self.lookahead):
             chunk, labels, tokens = tokens[: self.chunk], tokens[1 : self.chunk + 1], tokens[self.chunk :]
-            if self._writer is not None and (not self.lookahead or len(tokens) > generated):
+            if self._writer is not None and len(tokens) >= unwritten + self.lookahead:
                 # One pass from the chunk's start, however it arrived, so that Δ does not depend on that.
                 weights, past, hidden, losses = self._write(mark, chunk, labels)
                 hidden, losses = hidden[mark.run :], None if losses is None else losses[mark.run :]

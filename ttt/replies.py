@@ -53,6 +53,7 @@ class Row:
         self._stop_ids, self._stop_strings = {*stop_ids, *request.stop_ids}, [*stop_strings, *request.stop_strings]
         self.new: list[int] = []
         self.reply: Reply | None = None
+        self.in_callback = False  # it stays so if one raised
         self._sent = 0
         self._context = copy_context()  # from before Δ applies, so that what a callback runs or starts does not get it
 
@@ -61,7 +62,7 @@ class Row:
             return
         self.new.append(token)
         if self.request.on_token is not None:
-            self._context.run(self.request.on_token, token)
+            self._call(self.request.on_token, token)
         text = self._text() if self._stop_strings or self.request.on_text else ""
         if token in self._stop_ids or any(string in text for string in self._stop_strings):
             self.end("stop")
@@ -80,15 +81,20 @@ class Row:
         self.reply = Reply(self.new, text, reason)
         self._send(text)
         if self.request.on_end is not None:
-            self._context.run(self.request.on_end, self.reply)
+            self._call(self.request.on_end, self.reply)
         return self.reply
+
+    def _call(self, callback: Callable[[Any], None], value: Any) -> None:
+        self.in_callback = True
+        self._context.run(callback, value)
+        self.in_callback = False
 
     def _text(self) -> str:
         return "" if self._tokenizer is None else new_text(self._tokenizer, self.request.ids, self.new)
 
     def _send(self, text: str) -> None:
         if self.request.on_text is not None and len(text) > self._sent:
-            self._context.run(self.request.on_text, text[self._sent :])
+            self._call(self.request.on_text, text[self._sent :])
             self._sent = len(text)
 
 
@@ -96,10 +102,9 @@ class Progress(StoppingCriteria):
     """Gives the rows each step's tokens, and tells `generate()` which of them have ended."""
 
     def __init__(self, rows: list[Row]) -> None:
-        self._rows, self.began = rows, False
+        self._rows = rows
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        self.began = True
         for row, token in zip(self._rows, input_ids[:, -1].tolist(), strict=True):
             row.add(token)
         return torch.tensor([row.reply is not None for row in self._rows], device=input_ids.device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ttt.config import is_count
 from ttt.errors import InputError
 
 # A tokenizer keeps a call's options on itself, so threads take turns.
@@ -45,6 +46,8 @@ def plain_ids(tokenizer: Any, text: str) -> list[int]:
 
 def encode(tokenizer: Any, text: str, limit: int | None = None) -> Tensor:
     """The ids [n] of a plain text, start token included; with `limit`, only the first that many."""
+    if limit is not None and not is_count(limit, 1):
+        raise InputError(f"`limit` must be a number of tokens, at least 1, or None; got {limit!r}.")
     start, size = start_ids(tokenizer), len(text) if limit is None else 8 * limit
     if start:
         text = text.removeprefix(tokenizer.bos_token)

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from ttt.modeling.families import causal_lm
 from ttt.modeling.parts import base_norm
 from ttt.modeling.past import Past
 from ttt.modeling.patching import config_of, is_patched, overridden, patched_meanwhile
-from ttt.modeling.takeover import take_over
+from ttt.modeling.takeover import Tokens, take_over
 from ttt.reader import Mark, Reader
 
 
@@ -93,22 +94,23 @@ class _Tracer:
         self._norm = cache(partial(base_norm, reader.lm))
         self._driver = Driver(reader)
 
-    def __call__(
-        self, batch: Batch | None, ids: Tensor, real: Tensor, generated: int, keep: int
-    ) -> tuple[Tensor, Batch]:
+    def __call__(self, batch: Batch | None, tokens: Tokens) -> tuple[Tensor, Batch]:
         writes: list[TracedWrite] = []
-        hidden, after = self._driver(batch, ids, real, generated, keep, partial(self._note, writes))
+        hidden, after = self._driver(batch, tokens, partial(self._note, writes))
         self.trace.writes += writes
-        self.trace._last = Batch(after.marks, Past(), after.lengths, after.settings, after.zeros)
-        if batch is None and not self._warned and not all(mark.position for mark in after.marks):
+        self.trace._last = replace(after, past=Past())
+        return hidden, after
+
+    def warn_if_short(self) -> None:
+        marks, reader = () if self.trace._last is None else self.trace._last.marks, self._reader
+        if not self._warned and (short := [len(mark.pending) for mark in marks if not mark.position]):
             self._warned = True
             warnings.warn(
-                f"A prompt of {min(after.lengths)} tokens is too short for the {self._reader.rule.name} rule, which "
-                f"writes after each whole chunk of {self._reader.chunk}. Give a longer one, or a smaller `chunk`.",
+                f"A prompt of {min(short)} tokens is too short for the {reader.rule.name} rule, which needs "
+                f"{reader.chunk + reader.lookahead} to write a chunk. Give a longer one, or a smaller `chunk`.",
                 TTTWarning,
                 stacklevel=2,
             )
-        return hidden, after
 
     def _note(self, writes: list[TracedWrite], row: int, before: Mark, after: Mark) -> None:
         for layer, delta in after.weights.deltas.items():
@@ -137,5 +139,6 @@ def learning(model: nn.Module, config: TTTConfig | str | None = None, *, window:
         raise ConfigError("This model is already inside `ttt.learning`. Leave that block first.")
     with patched_meanwhile(lm, config.for_depth(lm.config.num_hidden_layers)):
         tracer = _Tracer(Reader(lm, config, window))
-        with overridden(lm, take_over(lm, tracer, bounded=window is not None) | {"_ttt_learning": True}):
+        attributes = take_over(lm, tracer, bounded=window is not None, after_prompt=tracer.warn_if_short)
+        with overridden(lm, attributes | {"_ttt_learning": True}):
             yield tracer.trace

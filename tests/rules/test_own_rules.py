@@ -151,7 +151,12 @@ def test_options(tmp_path):
     thorough = ttt.TTTConfig("ridge", options={"thorough": True})
     assert thorough == ttt.TTTConfig("ridge", thorough=True) and thorough.thorough
     assert dataclasses.replace(thorough, thorough=False) == ttt.TTTConfig("ridge")
-    mistakes = {"no option `dekay`": {"dekay": 1}, "`decay`.*a number": {"decay": "high"}, "a dict": [1]}
+    mistakes = {
+        "no option `dekay`": {"dekay": 1},
+        "`decay`.*a number": {"decay": "high"},
+        "a dict": [1],
+        "None": {"decay": None},
+    }
     for message, options in mistakes.items():
         with pytest.raises(ttt.ConfigError, match=message):
             ttt.TTTConfig("hebb", options=options)
@@ -160,6 +165,37 @@ def test_options(tmp_path):
     ttt.Store(tmp_path).session("mira", own("hebb"), byte_tokenizer()).read(TEXTS[0])
     with pytest.raises(ttt.StoreError, match="decay"):
         ttt.Store(tmp_path).session("mira", own("hebb", options={"decay": 0.5}), byte_tokenizer())
+
+
+def test_a_subclass_of_a_built_in_rule_keeps_its_own_defaults_and_write():
+    @ttt.register_rule("keep")
+    class Keep(registry.rule_class("ridge")):
+        forgetting: float = 0.0
+
+    @ttt.register_rule("fading")
+    class Fading(registry.rule_class("learned")):
+        def write(self, state, chunk):
+            return super().write({"delta": 0.5 * state["delta"]}, chunk)
+
+    assert ttt.TTTConfig("keep").make_rule().forgetting == 0
+    assert dataclasses.replace(ttt.TTTConfig("keep", clip=1.0), clip=5.0).make_rule().clip == 5
+    stream, ids = ttt.Stream(model := own("fading", chunk=4), None), tokens(13)
+    stream.read(ids)
+    assert_match(ttt.deltas(call(model, ids[None])[1])[0][0], stream.deltas()[0])
+
+
+def test_a_rule_that_is_registered_anew_replaces_the_old_in_a_patched_model(tmp_path):
+    for size in (1.0, 2.0):
+
+        @ttt.register_rule("cell")
+        class Cell(ttt.Rule):
+            def write(self, state, chunk, size=size):
+                return {"delta": state["delta"] + size}
+
+        model = own("cell") if size == 1 else model  # noqa: F821
+    session = ttt.Store(tmp_path).session("mira", model, byte_tokenizer())
+    session.read("Short.")
+    assert session.deltas()[0].unique().tolist() == [2]
 
 
 def test_an_installed_package_offers_rules(tmp_path, monkeypatch):

@@ -80,8 +80,8 @@ class Scanned(Plain):
 
 
 def form_of(rule: Rule) -> type[Plain]:
-    return Scanned if isinstance(rule, AdditiveRule) else Plain
+    return Scanned if rule.scans else Plain
 
 
 def needs_embeddings(rule: Rule) -> bool:
-    return not isinstance(rule, AdditiveRule) or rule.source == "embeddings"
+    return not (isinstance(rule, AdditiveRule) and rule.scans) or rule.source == "embeddings"

@@ -26,7 +26,7 @@ from ttt.modeling.layout import Layout, find_layout, isolate_documents
 from ttt.modeling.parts import argument_names, modules_in, weight_in
 from ttt.modeling.probes import Probe, active_probe
 from ttt.modeling.rows import Rows, advance
-from ttt.rules import Rule
+from ttt.rules import Rule, rule_class
 from ttt.rules.delta import require_finite
 
 # Runs a trained rule in place of the hook, for a call without a cache that passes it as `ttt_driver`.
@@ -63,29 +63,45 @@ class Hooks:
     """All of one model's hooks. It is itself the one that runs before the decoder."""
 
     def __init__(self, decoder: Any, config: TTTConfig, rule: Rule) -> None:
-        self.config, self.rule = config, rule
+        self.config, self._rule = config, rule
         self.depths = depths_written(config, rule, len(decoder.layers))
         self.explained = False
-        self._tapped: frozenset[int] = frozenset()
-        self._handles: list[RemovableHandle] = [decoder.register_forward_pre_hook(self, with_kwargs=True)]
+        self._handle = decoder.register_forward_pre_hook(self, with_kwargs=True)
+        self._taps: dict[int, list[RemovableHandle]] = {}
         self._tap(decoder, config.layers or ())
 
+    @property
+    def rule(self) -> Rule:
+        """As it is registered now. A notebook's cell may have registered it anew."""
+        if type(self._rule) is not rule_class(self.config.rule):
+            self._rule = self.config.make_rule()
+        return self._rule
+
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._handle.remove()
+        self.untap(self.tapped())
+
+    def tapped(self) -> set[int]:
+        return set(self._taps)
+
+    def untap(self, layers: Iterable[int]) -> None:
+        with _tapping:
+            for handle in (handle for index in layers for handle in self._taps.pop(index)):
+                handle.remove()
 
     def _tap(self, decoder: Any, layers: Iterable[int]) -> None:
         """Hook these layers too. Each `down_proj` is looked at anew, as quantisers and PEFT's merge replace it."""
         with _tapping:
-            for index in sorted(set(layers) - self._tapped):
+            for index in sorted(set(layers) - self._taps.keys()):
                 layer, after = decoder.layers[index], partial(self._after_mlp, index)
-                self._handles.append(layer.mlp.register_forward_hook(after, prepend=True, always_call=True))
-                self._handles.append(layer.self_attn.register_forward_pre_hook(_before_attention, with_kwargs=True))
-                self._tapped |= {index}
-            for index in self._tapped:
+                self._taps[index] = [
+                    layer.mlp.register_forward_hook(after, prepend=True, always_call=True),
+                    layer.self_attn.register_forward_pre_hook(_before_attention, with_kwargs=True),
+                ]
+            for index, handles in self._taps.items():
                 down_proj = decoder.layers[index].mlp.down_proj
                 if _before_down_proj not in down_proj._forward_pre_hooks.values():
-                    self._handles.append(down_proj.register_forward_pre_hook(_before_down_proj))
+                    handles.append(down_proj.register_forward_pre_hook(_before_down_proj))
 
     @torch.compiler.disable
     def __call__(self, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

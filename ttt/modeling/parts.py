@@ -14,10 +14,6 @@ from ttt.tokens import require_embedded
 RULE_PREFIX = "ttt_"  # of a rule's modules, which are children of the MLP
 
 
-def decoder_layers(lm: Any) -> nn.ModuleList:
-    return lm.model.layers
-
-
 def head_of(lm: Any) -> Any:
     return lm.lm_head
 

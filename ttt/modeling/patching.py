@@ -16,9 +16,9 @@ from ttt.kernels import full_precision
 from ttt.modeling.families import causal_lm
 from ttt.modeling.hooks import Hooks
 from ttt.modeling.parts import RULE_PREFIX, device_of, output_device, rule_modules
-from ttt.modeling.parts import materialised as materialised  # TEMPORARY
 from ttt.modeling.takeover import refusals
-from ttt.rules.base import AdditiveRule, Rule
+from ttt.rules.base import Rule
+from ttt.rules.checking import checked_modules
 from ttt.rules.delta import widen
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,11 +31,14 @@ class Patch:
     """What `patch` did to one model. It is kept on the model, as `_ttt`."""
 
     config: TTTConfig
-    rule: Rule
     hooks: Hooks
     overrides: list[str]
     readers: int = 0  # open `own_pass` blocks
     was_training: list[nn.Module] = field(default_factory=list)
+
+    @property
+    def rule(self) -> Rule:
+        return self.hooks.rule
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -71,11 +74,16 @@ def patched_meanwhile(lm: Any, config: TTTConfig) -> Iterator[None]:
     """Patch a stock model for a block, with its config left alone. One that is patched stays as it is."""
     if is_stock := not is_patched(lm):
         _attach(lm, config)
+    state = patch_of(lm)
+    tapped = state.hooks.tapped()
     try:
         yield
     finally:
         if is_stock:
             _detach(lm)
+        with _mode_lock:
+            if not state.readers:  # another thread's pass may be using the new hooks
+                state.hooks.untap(state.hooks.tapped() - tapped)
 
 
 @contextmanager
@@ -101,7 +109,7 @@ def _attach(lm: Any, config: TTTConfig) -> None:
     for index, modules in added.items():
         for name, module in modules.items():
             lm.model.layers[index].mlp.add_module(RULE_PREFIX + name, module)
-    vars(lm).update(overrides, _ttt=Patch(config, rule, hooks, list(overrides)))
+    vars(lm).update(overrides, _ttt=Patch(config, hooks, list(overrides)))
     _drop_compiled_code()
 
 
@@ -120,11 +128,12 @@ def _new_modules(lm: Any, index: int, rule: Rule) -> dict[str, nn.Module]:
     norm = lm.model.layers[index].post_attention_layernorm  # unlike `down_proj`, never quantised
     with torch.inference_mode(False), device_of(norm):
         modules = {
-            name: new.to(norm.weight.dtype).train(norm.training) for name, new in rule.modules(lm.config).items()
+            name: new.to(norm.weight.dtype).train(norm.training)
+            for name, new in checked_modules(rule, lm.config).items()
         }
     for module in modules.values():  # they have the model's dtype, and a chunk's tensors are fp32
         module.register_forward_pre_hook(_to_own_dtype)
-        if not isinstance(rule, AdditiveRule):  # the scan multiplies in the model's dtype where that is faster
+        if not rule.scans:  # the scan multiplies in the model's dtype where that is faster
             module.register_forward_hook(_widened)
     return modules
 

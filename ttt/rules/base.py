@@ -116,6 +116,12 @@ class Rule:
         """Whether the rule has modules."""
         return type(self).modules is not Rule.modules
 
+    @property
+    def scans(self) -> bool:
+        """Whether it is an `AdditiveRule` whose write is still the one that the scan computes."""
+        kind = type(self)
+        return kind.write is AdditiveRule.write and kind.start is Rule.start
+
     def why_idle(self, modules: Mapping[str, nn.Module]) -> str | None:
         """If these modules are untrained in a way that makes every write zero, a clause that says so."""
         return None

@@ -4,12 +4,12 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import LlamaConfig
 
 from ttt.config import TTTConfig
 from ttt.errors import NonFiniteWriteError, RuleError
@@ -82,6 +82,13 @@ def _checked_state(rule: Rule, method: str, state: Any, chunk: Chunk) -> State:
     return {key: _as_if_loaded(tensor.to(chunk.keys.device)) for key, tensor in state.items()}
 
 
+def checked_modules(rule: Rule, model_config: Any) -> dict[str, nn.Module]:
+    modules = rule.modules(model_config)
+    if not isinstance(modules, dict) or not all(isinstance(module, nn.Module) for module in modules.values()):
+        raise _broken(rule, "must return a dict of `nn.Module`s from `modules`. Put a bare parameter inside one")
+    return modules
+
+
 def _as_if_loaded(tensor: Tensor) -> Tensor:
     """Products round by their operands' layout, so a state must lie in memory as it will after it is stored."""
     is_plain = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
@@ -116,11 +123,11 @@ def check_rule(rule: Rule | type[Rule] | TTTConfig | str) -> None:
     found: Any = config.make_rule() if isinstance(config, TTTConfig) else config
     require_rule(found if isinstance(found, type) else type(found))
     found = found() if isinstance(found, type) else found
-    d, f, size = 12, 20, 16  # all different, so that a transposed tensor shows
+    d, f, size = 96, 272, 80  # all different, so that a transposed tensor shows
     draw = partial(_draw, torch.Generator().manual_seed(0))
     with torch.random.fork_rng([]):
-        modules = found.modules(SimpleNamespace(hidden_size=d, intermediate_size=f, initializer_range=0.02))
-    moments = ({1: rows.mT @ rows / len(rows)} for rows in (draw(64, f), draw(64, d)))
+        modules = checked_modules(found, LlamaConfig(hidden_size=d, intermediate_size=f, num_attention_heads=4))
+    moments = ({1: rows.mT @ rows / len(rows)} for rows in (draw(2 * f, f), draw(2 * d, d)))
     prior = Prior(next(moments), next(moments), torch.ones(1)) if "prior" in found.needs else None
     lr = config.rate if isinstance(config, TTTConfig) else found.default_lr
     state, weight = None, draw(d, f)

@@ -40,6 +40,8 @@ def register_rule(name: str) -> Callable[[Kind], Kind]:
             warnings.warn(f"{kind.__name__} replaces {_rules[name].__name__} as the rule {name!r}.", TTTWarning, 2)
         if "__dataclass_fields__" not in vars(kind):
             dataclass(frozen=True)(kind)
+        if name not in _BUILT_IN:
+            kind.config_fields = ()  # a built-in rule's subclass has defaults of its own
         kind.name, _rules[name] = name, kind
         return kind
 
@@ -60,7 +62,7 @@ def require_rule(kind: object) -> None:
 
 def rule_class(name: object) -> type[Rule]:
     """A name is only looked up. It never says what to import, as it may come from a store or a checkpoint."""
-    if name in _BUILT_IN:
+    if name in _BUILT_IN and name not in _rules:
         import_module(f"ttt.rules.{name}")
     elif not isinstance(name, str) or (name not in _rules and name not in rule_names()):
         raise ConfigError(

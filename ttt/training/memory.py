@@ -83,6 +83,6 @@ def _rule_bytes(recipe: Recipe, model_config: Any, config: TTTConfig, tokens: in
     """The targets and the values, and the Δs. A scan holds one of those, and a loop over the chunks all."""
     d, f = model_config.hidden_size, model_config.intermediate_size
     size = narrow * tokens * 3 * d + 4 * d * f * 2 * recipe.micro_batch_size * recipe.context_parallel
-    if not isinstance(rule := config.make_rule(), AdditiveRule) or rule.limit is not None:
+    if not (isinstance(rule := config.make_rule(), AdditiveRule) and rule.scans) or rule.limit is not None:
         size += 4 * tokens * (f + 3 * d) + 8 * d * f * (tokens // config.chunk_size)
     return size * (1 if recipe.gradient_checkpointing else len(config.layers or ()))

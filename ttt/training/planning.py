@@ -11,7 +11,6 @@ from ttt.config import TTTConfig
 from ttt.errors import ConfigError, InputError, LoadError, TTTWarning
 from ttt.modeling.past import has_fixed_rotation
 from ttt.rules import load_plugin
-from ttt.rules.base import AdditiveRule
 from ttt.training import models
 from ttt.training.engines import Setup, launched_ranks, require_runnable
 from ttt.training.files import find_files
@@ -43,7 +42,7 @@ def check_model(recipe: Recipe, model_config: Any) -> TTTConfig | None:
     if config is not None:
         models.add_fast_weights(lm, recipe, config)
         require(
-            isinstance(config.make_rule(), AdditiveRule) or (recipe.engine != "zero3" and recipe.context_parallel == 1),
+            config.make_rule().scans or (recipe.engine != "zero3" and recipe.context_parallel == 1),
             f"ZeRO-3 and `context_parallel` need a rule with a scan, an `AdditiveRule`, and the {config.rule} rule "
             "is not one. Set `context_parallel=1`, and choose fsdp2 or another `engine`.",
         )
