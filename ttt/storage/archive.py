@@ -128,9 +128,8 @@ class Archive:
         for role, (name, digest) in node.files.items():
             if role != "details":
                 data = self._checked(bundle, f"{WRITES}/{name}", digest, bytes.fromhex(details["salt"]))
-                if (blocks := dict(details.get("blocks", {})).get(digest)) and blocks != parts.Content.of(
-                    data
-                ).blocks():
+                blocks = dict(details.get("blocks", {})).get(digest)
+                if blocks is not None and blocks != parts.Content.of(data).blocks():
                     raise ValueError
                 yield name, data
 

@@ -24,13 +24,11 @@ def compact(directory: SessionDirectory, keep: Collection[str]) -> Compacted:
     if head != CLEAN and (node := history.nodes[head]) in spare:
         state = directory.reader(node, "state")
         if len(parts.matching(state, keep)) < len(parts.matching(state, ["*"])):
-            directory.commit(
-                {"op": "compact", "id": head}, directory.details(node), {"state": parts.extract(state, keep)}
-            )
+            smaller = parts.extract(state, keep)
+            directory.commit({"op": "compact", "id": head}, directory.details(node), {"state": smaller})
             changed.append(head)
-    return Compacted(
-        history.name, changed, [node.id for node in stored if not node.replayable], before, _size(directory)
-    )
+    kept = [node.id for node in stored if not node.replayable]
+    return Compacted(history.name, changed, kept, before, _size(directory))
 
 
 def _require_replayable(directory: SessionDirectory, ids: list[str]) -> None:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -49,18 +50,18 @@ class Content:
 
 
 def checked_reader(path: Path, blocks: Json, remedy: str) -> Read:
-    size, loaded = blocks["block_bytes"], dict[int, bytes]()
+    size = blocks["block_bytes"]
     if not path.is_file():
         raise DamagedError(path, "the file is missing", remedy)
 
+    @lru_cache(maxsize=2)  # neighbouring tensors share a block
     def block(index: int) -> bytes:
-        if index not in loaded:
-            with path.open("rb") as file:
-                file.seek(index * size)
-                loaded[index] = file.read(size)
-            if path.stat().st_size != blocks["bytes"] or files.digest(loaded[index]) != blocks["digests"][index]:
-                raise DamagedError(path, "the file does not match its digest", remedy)
-        return loaded[index]
+        with path.open("rb") as file:
+            file.seek(index * size)
+            data = file.read(size)
+        if path.stat().st_size != blocks["bytes"] or files.digest(data) != blocks["digests"][index]:
+            raise DamagedError(path, "the file does not match its digest", remedy)
+        return data
 
     def read(start: int, stop: int) -> bytes:
         touched = range(start // size, -(-stop // size))
