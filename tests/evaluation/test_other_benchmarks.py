@@ -98,6 +98,8 @@ def test_a_plugins_rule_has_two_arms_and_takes_options(cli, checkpoint, plugin, 
     assert cli(*command, "--rule", "nudge", "--option", "gain=2", "--out", tmp_path).fails_with("other settings")
     assert cli(*command, "--arms", "records").fails_with("needs a question")
     assert cli(*command, "--arms", "ridge", "--rule", "nudge").fails_with("no effect")
+    assert cli(*command, "--arms", "base", "--option", "lr=2").fails_with("no effect")
+    assert cli(*command, "--arms", "ridge,nudge", "--option", "lr=2").fails_with("Say which with --rule")
 
 
 def test_perplexity_reads_a_text_in_the_encoding_that_it_is_told(cli, checkpoint, tmp_path):

@@ -41,17 +41,21 @@ def own_settings(job: Scoring) -> ttt.TTTConfig:
 def conditions_of(job: Scoring, arms: Sequence[Arm]) -> tuple[Conditions, ttt.TTTConfig]:
     """Also the settings with which to load the model. --option is for --rule, or for the arms' only rule."""
     own, used = own_settings(job).rule, list(dict.fromkeys(arm.rule for arm in arms if arm.rule))
-    chosen = job.rule or (used[0] if len(used) == 1 else own)
+    loaded = own if own in used else job.rule or own  # a session reads by this one
+    active = list(dict.fromkeys(used + [loaded for arm in arms if arm.memory == "read"]))
+    chosen = job.rule or (active[0] if len(active) == 1 else None)
+    if job.option and chosen is None and active:
+        raise ttt.ConfigError(f"--option could be for {' or '.join(active)}. Say which with --rule.")
+    if (job.rule or job.option) and chosen not in active:
+        raise ttt.ConfigError("--rule and --option would have no effect on these --arms. Add an arm of that rule.")
 
     def settings(rule: str) -> ttt.TTTConfig:
         return models.Setup(rule=rule, option=job.option if rule == chosen else None).settings(job.model)
 
-    if job.rule and own in used and job.rule not in used:
-        raise ttt.ConfigError(f"--rule {job.rule} would have no effect on these --arms. Add the arm `{job.rule}`.")
     found = Conditions({rule: settings(rule) for rule in used}, job.window, job.learned_window, shortcuts=False)
     if isinstance(job, Asking):
         found = replace(found, passages=job.passages, context_tokens=job.context_tokens, shortcuts=job.shortcuts)
-    return found, settings(own if own in used else job.rule or own)
+    return found, settings(loaded)
 
 
 def yarn_notes(job: Scoring, stated: float | None) -> list[str]:
