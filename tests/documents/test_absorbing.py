@@ -111,6 +111,12 @@ def test_the_template_gives_the_prompt_that_a_question_gets(system):
     assert tokenizer.eos_token_id not in template.text("a </s> b")
 
 
+def test_todays_date_does_not_enter_the_probes():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ date_string | default(strftime_now('%d %b %Y')) }}" + tokenizer.chat_template
+    assert tokenizer.decode(Template(tokenizer).before).startswith("26 Jul 2024")
+
+
 @pytest.mark.parametrize(
     "text", ["x", MILL, "会议室的密码在每个星期一的早上更换，新的密码由前台的王女士负责保管。", "a" * 290]
 )

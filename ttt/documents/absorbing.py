@@ -53,7 +53,7 @@ class _Lesson:
         gap = teacher.hidden[teacher.opening :].float() - student.hidden[student.opening :].float()
         roots = self._roots.to(gap.device)
         # The opening holds attention's sinks, so it is to stay where it is.
-        return self._keys * roots, F.pad(gap, (0, 0, student.opening, 0)) * roots
+        return self._keys.float() * roots, F.pad(gap, (0, 0, student.opening, 0)) * roots
 
     def learn(self, delta: Factors) -> None:
         """Leave the student as if the last layer had run with `delta`, so that the next ones mend what it missed."""

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ttt.prompts import chat_ids
+from ttt.prompts import Message, chat_ids
 from ttt.records.spans import split_spans
-from ttt.tokens import plain_ids
+from ttt.tokens import encode_chat, plain_ids
 
 _SHORT = 30  # characters: a shorter sentence joins the next
 _STRIDE = 8  # words
@@ -22,7 +22,7 @@ class Template:
 
     def __init__(self, tokenizer: Any, system: str | None = None) -> None:
         history = [] if system is None else [{"role": "system", "content": system}]
-        one, other = (chat_ids(tokenizer, question, history) for question in ("A", "B"))
+        one, other = (_prompt(tokenizer, question, history) for question in ("A", "B"))
         self.before = _shared(one, other)
         self.after = _shared(one[::-1], other[::-1])[::-1]
         self._tokenizer, self._chat = tokenizer, bool(tokenizer.chat_template)
@@ -34,6 +34,14 @@ class Template:
     def asking(self, question: str) -> list[int]:
         """All that lies between `before` and the reply."""
         return self.text(question) + self.after
+
+
+def _prompt(tokenizer: Any, question: str, history: list[Message]) -> list[int]:
+    if not tokenizer.chat_template:
+        return chat_ids(tokenizer, question, history)
+    # LLaMA-3.2's template would put in today's date, and tomorrow's replay would give another Δ.
+    turns = [*history, {"role": "user", "content": question}]
+    return encode_chat(tokenizer, turns, enable_thinking=False, date_string="26 Jul 2024").tolist()
 
 
 def _shared(one: list[int], other: list[int]) -> list[int]:
