@@ -7,7 +7,6 @@ from tests.helpers import SLIDING, YARN, assert_identical, assert_match, byte_to
 from ttt.documents import prior
 from ttt.documents.absorbing import MAX_MERGED_TOKENS, Absorber
 from ttt.documents.probes import Template, probes
-from ttt.documents.section import Section
 from ttt.documents.solving import reduced_rank_ridge
 from ttt.modeling.layerwise import LayerwisePass
 from ttt.modeling.probes import Probe, probing
@@ -83,12 +82,12 @@ def test_the_student_comes_close_to_the_teacher(case, monkeypatch):
             assert gap_to_the_teacher(absorber, text, deltas) < 0.2 * gap_to_the_teacher(absorber, text, {})
 
 
-def test_a_section_is_the_same_bits_each_time_and_after_storage(absorber):
+def test_a_section_is_the_same_bits_each_time_and_loses_nothing_in_16_bits(absorber):
     section = absorber.section(MILL)
     with torch.inference_mode(), torch.autocast("cpu"):
         assert absorber.section(MILL).to_bytes() == section.to_bytes() != absorber.section(FERRY).to_bytes()
     for layer, solved in absorber.merged([MILL]).items():
-        assert_identical(vars(Section.from_bytes(section.to_bytes()).deltas()[layer]), vars(solved))
+        assert_identical(vars(section.deltas()[layer]), vars(solved))
 
 
 def test_a_solve_that_is_not_finite_is_refused(absorber):

@@ -33,13 +33,5 @@ class Section:
         values, keys = (self.tensors[name].to(device).float() for name in ("values", "keys"))
         return dict(enumerate(map(Factors, values, keys)))
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
-
     def to_bytes(self) -> bytes:
         return safetensors.torch.save(dict(self.tensors))
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Section":
-        return cls(safetensors.torch.load(data))
