@@ -222,3 +222,21 @@ def test_messenger_is_put_in_order_and_its_bytes_are_mended(read):
     wrongly = lambda text: text.encode().decode("latin-1")  # noqa: E731
     turns = [{"sender_name": wrongly(n), "timestamp_ms": t, "content": wrongly(c)} for n, t, c in said]
     assert read("a.json", {"messages": turns}) == "Åsa: Det är 7.\n\nÅsa: Nu är det 8."
+
+
+@pytest.mark.parametrize(
+    ("key", "times"),
+    [("timestamp", ["2024-05-03T09:00:00.120000+00:00", "2024-05-01T09:00:00Z"]), ("create_time", [1.8e9, 1.7e9])],
+)
+def test_the_newest_comes_last_however_time_is_spelt(contents, key, times):
+    said = zip(["New.", "Old."], times, strict=True)
+    turns = [{"role": "user", "content": text, key: time} for text, time in said]
+    chats = [{key: turn[key], "messages": [turn]} for turn in turns]
+    for log in (turns, turns[::-1], chats):
+        assert contents("a.json", log).passages == ["Old.", "New."]
+
+
+def test_slacks_escapes_and_struck_text(read):
+    text = "R&amp;D is in room ~12~ 47, ~5 min from ~/lab or ~/shed."
+    log = [{"type": "message", "user": "Ida", "ts": "1.5", "text": text}]
+    assert read("a.json", log) == "Ida: R&D is in room 47, ~5 min from ~/lab or ~/shed."

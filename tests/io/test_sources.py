@@ -149,3 +149,28 @@ def test_what_cannot_be_read_right_is_refused_by_name(read, name, text, message)
 def test_long_headings_cannot_swell_a_table(read):
     with pytest.raises(InputError, match="with its headings in each row"):
         read("a.csv", "h" * 50_000 + ",b\n" + "1,2\n" * 2000)
+
+
+@pytest.mark.parametrize(
+    ("text", "passages"),
+    [
+        ("<dl><dt>Gate<dd>5582<dt>Shed<dd>19</dl>", ["Gate\n5582", "Shed\n19"]),
+        ("Plot 2<main>7 leeks</main>", ["Plot 2", "7 leeks"]),
+        ("<p>10<sup>3</sup> seeds on the 1<sup>st</sup>", ["10^3 seeds on the 1st"]),
+        ('<p style="DISPLAY: None">a<p style="visibility: hidden">b<p>c', ["c"]),
+    ],
+    ids=range(4),
+)
+def test_html_keeps_together_and_apart_what_a_browser_does(contents, text, passages):
+    assert contents("a.html", text).passages == passages
+
+
+@pytest.mark.parametrize("headings", ["Speaker,Text", "role,message", "sender,content"])
+def test_a_table_of_turns_under_other_headings(contents, headings):
+    found = contents("a.csv", f"{headings}\nUser,I grow figs.\nAssistant,You grow yews.")
+    assert (found.passages, found.left_out) == (["I grow figs."], {"turns by assistant": 1})
+
+
+def test_a_table_of_people_with_roles_is_no_chat(contents):
+    found = contents("a.csv", "name,role\nIda,user\nOlle,assistant")
+    assert found.passages == ["name: Ida; role: user", "name: Olle; role: assistant"]

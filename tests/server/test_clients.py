@@ -33,10 +33,17 @@ def test_the_python_example(server, capsys):
     assert names["receipt"]["erased"] == [names["told"].remembered] and capsys.readouterr().out
 
 
-def test_lm_eval_runs_a_task(server):
+@pytest.mark.parametrize("chat", [True, False])
+def test_lm_eval_runs_a_task(server, chat):
     lm_eval, datasets = pytest.importorskip("lm_eval"), pytest.importorskip("datasets")
     questions = ["What is two and two?", "Name a river.", "Who wrote it?", "Why?"]
-    answers = [*(text_of(server.chat(each, stop="\n")) for each in questions[:3]), "Not what the model says."]
+
+    def reply(text):
+        if chat:
+            return text_of(server.chat(text, stop="\n"))
+        return server.complete(text, stop="\n", max_tokens=12).choices[0].text
+
+    answers = [*map(reply, questions[:3]), "Not what the model says."]
     rows = datasets.Dataset.from_dict({"question": questions, "answer": answers})
     task = {
         "task": "echo",
@@ -48,12 +55,13 @@ def test_lm_eval_runs_a_task(server):
         "generation_kwargs": {"until": ["\n"], "max_gen_toks": 12},
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     }
+    route = "chat/completions" if chat else "completions,tokenizer_backend=none"
     found = lm_eval.simple_evaluate(
-        "local-chat-completions",
-        f"base_url={server.url}/v1/chat/completions,num_concurrent=4",
+        "local-chat-completions" if chat else "local-completions",
+        f"base_url={server.url}/v1/{route},num_concurrent=4",
         [task],
         task_manager=pytest.importorskip("lm_eval.tasks").TaskManager(include_defaults=False),
-        apply_chat_template=True,
+        apply_chat_template=chat,
     )
     assert found["results"]["echo"]["exact_match,none"] == 0.75
 

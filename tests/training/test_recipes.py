@@ -106,6 +106,7 @@ def test_extends_and_paths_beside_the_recipe(plain, tmp_path):
         ("decay_ratio=0", "`decay_ratio` must be greater than 0"),
         ("data.sources=[a,[b]]", "`data.sources.1` must hold keys"),
         ("seed", "key=value"),
+        ("wandb=true", "`wandb` takes the name of a project"),
     ],
     ids=lambda text: text[:20],
 )

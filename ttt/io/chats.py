@@ -1,10 +1,12 @@
 """What the people in a chat log said. Apps export much the same thing under different keys, which are listed here."""
 
+import html
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from ttt.errors import InputError
@@ -19,7 +21,8 @@ _TEXTS = ("content", "value", "text", "parts", "message", "utterance", "mes")
 _SPEAKERS = ("forwardedfrom", "from", "speaker", "sender", "author", "role")
 _WEAK_SPEAKERS = ("sendername", "userprofile", "name", "username", "user", "fromid")  # these also name other things
 _KINDS = ("type", "subtype", "source", "sendertype")  # beside a text, these too may give a role
-_TIMES = ("createdat", "timestampms", "timestamp", "ts")
+_TIMES = ("createdat", "createtime", "timestampms", "timestamp", "ts", "date")
+_SLACK_STRUCK = re.compile(r"(?<!\S)~[^\s~][^~\n]*(?<!\s)~(?![\w/]) ?")
 _USER = re.compile("(?i)user|human|prompter")
 _MACHINE = re.compile(
     r"(?i:assistant|system|developer|model|gpt|chatgpt|bot|chatbot|observation|ipython|service|bot_message|channel_\w+"
@@ -48,6 +51,12 @@ def passages(values: Iterable[tuple[str, Any]], left_out: Counter[str]) -> list[
         else:
             kept.append(f"{turn.name}: {turn.text}" if turn.name and len(users) != 1 else turn.text)
     return kept
+
+
+def is_log(rows: Iterable[dict[str, str]]) -> bool:
+    """Whether a table's rows are turns between a user and a machine."""
+    roles = {_role(fields, _SPEAKERS) for fields in map(_fields, rows) if fields.keys() & _TEXTS}
+    return any(map(_USER.fullmatch, roles)) and any(map(_MACHINE.fullmatch, roles))
 
 
 def _listed_turns(items: Iterable[tuple[str, Any]]) -> Iterator[_Turn]:
@@ -110,6 +119,8 @@ def _turn(fields: dict[str, Any], place: str, listed: bool) -> _Turn | None:
         if "timestampms" in fields:  # Messenger escapes each byte of its UTF-8 as if it were a character
             with suppress(UnicodeError):
                 name, text = name.encode("latin-1").decode(), text.encode("latin-1").decode()
+        if "ts" in fields and fields.get("type") == "message":  # Slack escapes <, > and &
+            text = html.unescape(_SLACK_STRUCK.sub("", text)).strip()
         return _Turn(name, text, is_user=bool(role))
     speaks = role or "speaker" in fields  # an "author" may be a whole log's
     if listed and (speaks or any(isinstance(item, str) for item in said.values())):
@@ -141,8 +152,11 @@ def _name(value: Any) -> str:
 
 
 def _time(value: Any) -> float:
-    with suppress(StopIteration, TypeError, ValueError, OverflowError):
-        return float(next(time for key, time in _fields(value).items() if key in _TIMES))
+    """From a number or an ISO date; 0 if there is none."""
+    time: Any = next((time for key, time in _fields(value).items() if key in _TIMES), 0)
+    for parse in (float, lambda date: datetime.fromisoformat(date).timestamp()):
+        with suppress(TypeError, ValueError, OverflowError):
+            return parse(time)
     return 0
 
 

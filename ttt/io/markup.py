@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import lxml.html
@@ -22,14 +23,15 @@ _FRONT_MATTER = re.compile(
     rf"\s*+(---|\+\+\+)[ \t]*\n(?=(?:#.*\n)*+[a-z_])(?:{_FRONT_LINE})*+(?:\1|\.\.\.)[ \t]*(?:\n|$)"
 )
 _TAG = re.compile(r"<(?=([A-Za-z][\w-]*))")
-_BLOCKS = block_tags | {"article", "aside", "details", "figcaption", "figure", "footer", "header", "section", "summary"}
-_STYLE = "translate(@style, ' ', '')"
+_BLOCKS = block_tags | {"article", "aside", "details", "figcaption", "figure", "footer", "header", "main", "section"}
+_BLOCKS |= {"dialog", "hgroup", "summary"}
+_STYLE = f"translate(@style, '{ascii_uppercase} ', '{ascii_lowercase}')"  # in lower case, with no spaces
 _UNSEEN = (
     "//head | //script | //style | //template | //noscript | //svg | //nav | //select | //body//*[@hidden]"
-    f" | //body//*[contains({_STYLE}, 'display:none')]"
+    f" | //body//*[contains({_STYLE}, 'display:none') or contains({_STYLE}, 'visibility:hidden')]"
 )
 _STRUCK = f"//del | //s | //strike | //body//*[contains({_STYLE}, 'line-through')]"
-_BREAK, _LEADS_ON = "\0", "\x01"  # between two passages; after a heading
+_BREAK, _LEADS_ON = "\0", "\x01"  # between two passages; after a heading or a term
 _NOT_DONE = "(not done yet) "
 
 
@@ -100,7 +102,9 @@ def _text(element: Any) -> str:
         inner = _list(element)
     else:
         inner = _inner(element)
-    if re.fullmatch("h[1-6]", tag) and inner.strip():
+    if tag == "sup" and re.match(r"[-+\u2212]?\d", inner):  # a power or a footnote's mark would join a number
+        inner = f"^{inner}"
+    if re.fullmatch("h[1-6]|dt", tag) and inner.strip():
         inner = inner.rstrip() + _LEADS_ON
     return f"{_BREAK}{inner}{_BREAK}" if tag in _BLOCKS else inner
 

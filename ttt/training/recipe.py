@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ttt.errors import ConfigError
 from ttt.io.settings import Listed
-from ttt.training.values import SWITCH, Amount, Chunk, Count, Fraction, Length, Rows, Tokens, Untyped, Whole
+from ttt.training.values import SWITCH, Amount, Chunk, Count, Fraction, Length, Project, Rows, Tokens, Untyped, Whole
 
 SHARDED_ENGINES = ("fsdp2", "zero2", "zero3")
 
@@ -156,7 +156,7 @@ class Recipe:
     eval_every: Whole = 500
     save_every: Whole = 500
     keep: Count = 2
-    wandb: Annotated[str | None, SWITCH] = None  # the project
+    wandb: Project = None
 
     plugins: list[str] = field(default_factory=list)  # files or modules that register rules
     decay_ratio: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the steps over which the rate falls

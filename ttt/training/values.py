@@ -30,6 +30,12 @@ def _section(value: Any) -> Any:
     return value if is_on is None else {} if is_on else None
 
 
+def _project(value: Any) -> Any:
+    if _section(value) == {}:
+        raise ValueError("`wandb` takes the name of a project, as in `wandb=my-project`.")
+    return _section(value)
+
+
 def _exponent(value: Any) -> Any:
     """`steps: 1e3` is a whole number."""
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value) else value
@@ -44,4 +50,5 @@ Length = Annotated[int, Field(ge=2, le=MAX_TOKENS), _WHOLE]
 Rows = Annotated[int, Field(ge=1, le=MAX_ROWS), _WHOLE]
 Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Project = Annotated[str | None, BeforeValidator(_project)]
 Untyped = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else _guessed(given))]
