@@ -159,12 +159,12 @@ def test_the_real_models_follow_meaning_corrections_and_negations():
         "thanks, bye for now",
     ]
     choose = chooser(messages, DEFAULT_ENCODER)
-    assert choose("Am I allergic to nuts?") == [messages[3]]
+    assert choose("Do I have any food allergies?") == [messages[3]]
     assert choose("when's my haircut?") == [messages[5]]
     assert messages[0] not in choose("when's my haircut?", 3)
     assert choose("Do I still go running?") == [messages[2]]
     assert choose("Where do we get our fish?") == choose("How far away is Mars?") == []
-    assert chooser(messages)("Am I allergic to nuts?") != [messages[3]]
+    assert chooser(messages)("Do I have any food allergies?") != [messages[3]]
     keys = [
         f"Changed in version 3. The special door number for {key} is now {i}." for i, key in enumerate(["elm", "oak"])
     ]

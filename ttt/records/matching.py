@@ -20,6 +20,7 @@ class Match:
     def __init__(self, prompt: str, index: Index, encoder: Encoder | None) -> None:
         self.prompt = prompt[-_CHARACTERS:]
         self._terms, self.names = list(dict.fromkeys(terms(self.prompt))), names(self.prompt)
+        self.is_first_person = SPEAKER in self._terms
         counts = index.counts(self._terms)
         self.has = counts > 0  # [terms, rows]
 
@@ -33,7 +34,7 @@ class Match:
         self.shares = (weights[:, None] * self.has).sum(0) / (weights.sum() or 1)  # of the prompt's words
         self.codes, numbers = self._share_of(is_code), self._share_of(str.isdigit)
         self.has_embedding = index.has_embedding()
-        self.cosines, self.personal = np.zeros(len(index), np.float32), float(SPEAKER in self._terms)
+        self.cosines, self.personal = np.zeros(len(index), np.float32), 0.0
         if encoder:
             vector, self.personal = encoder.query(self.prompt)
             self.cosines = index.cosines(vector)

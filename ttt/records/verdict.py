@@ -17,7 +17,8 @@ SHORTLIST = 5
 _CLEAR = 0.15  # a lead in score that the judge does not overturn, and by which a correction stands out from the rest
 _PER_ODDS = 0.015  # the judge's worth in cosine: when it is sure either way, that spans a clear lead
 _PERSONAL, _PER_WORD = 0.15, 0.06  # what a prompt about one's own affairs, and each shared word, add to a cosine
-_RELATED = 0.36  # the sum from which a passage is about the prompt. Higher turns away more, related or not.
+_FIRST_PERSON = 0.09  # for an "I" or a "my": to an encoder, "Am I allergic to nuts?" is general knowledge
+_RELATED = 0.38  # the sum from which a passage is about the prompt. Higher turns away more, related or not.
 _RELATED_BY_WORDS = 0.55  # the same with no embedding, where the share of the prompt's words stands for the cosine
 _AT_ODDS, _BENEFIT = 6.0, 3.0  # odds against a passage that rule it out; more if it has the prompt's words and names
 _CORRECTS, _OLD, _PROMPT = 1.0, 1 / 3, 1 / 2  # the odds that make a correction, and each conflict's part in them
@@ -85,9 +86,10 @@ class Verdict:
         if match.codes[row]:
             return True
         if not match.has_embedding[row]:
-            return match.shares[row] + _PERSONAL * match.personal + 2 * words > _RELATED_BY_WORDS
+            return match.shares[row] + _PERSONAL * match.is_first_person + 2 * words > _RELATED_BY_WORDS
         support = _PER_ODDS * self._supports.get(candidate, 0)
-        return match.cosines[row] + support + _PERSONAL * match.personal + words > _RELATED
+        personal = _PERSONAL * match.personal + _FIRST_PERSON * match.is_first_person
+        return match.cosines[row] + support + personal + words > _RELATED
 
     def _is_near_miss(self, candidate: Candidate) -> bool:
         """Whether the passage tells the same kind of thing about someone or something else."""
