@@ -18,7 +18,7 @@ from ttt.records.judge import load_judge
 from ttt.records.selector import Selector
 from ttt.records.terms import names, terms
 
-FACTS = ["Mira Okafor lives in Oslo.", "Mira Duval lives in Quito.", "I live in Perth.", "My locker code is 4417."]
+FACTS = ["Mira Okafor lives in Oslo.", "Mira Duval lives in Quito.", "I live in Perth.", "My locker code is 44170."]
 
 
 def save_tiny(folder, kind=BertModel, pooling="mean_tokens"):
@@ -120,7 +120,7 @@ def test_offline_it_selects_by_words_and_says_so_once(monkeypatch):
         ("Where does Mira Duval live?", [FACTS[1]]),
         ("mira okafor lives in", [FACTS[0]]),
         ("Where do I live?", [FACTS[2]]),
-        ("Whose is 4417, out of all the ones here?", [FACTS[3]]),
+        ("Whose is 44170, out of all the ones here?", [FACTS[3]]),
         ("Where does Mira Novak live?", []),
         ("Where do penguins live?", []),
         ("?!", []),
@@ -169,6 +169,12 @@ def test_the_real_models_follow_meaning_corrections_and_negations():
         f"Changed in version 3. The special door number for {key} is now {i}." for i, key in enumerate(["elm", "oak"])
     ]
     assert chooser([*messages, *keys], DEFAULT_ENCODER)("What is the special door number for elm?") == keys[:1]
+
+
+def test_a_year_is_no_code():
+    choose = chooser(["My budget for the kitchen is 9,000 pounds.", "My passport expires in 2031.", *FACTS])
+    assert "budget" in choose("What is my kitchen budget for 2031?")[0]
+    assert choose("Who will win the 2031 final?") == []
 
 
 def test_the_same_question_asked_earlier_is_no_answer():

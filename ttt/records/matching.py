@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ttt.records.encoder import Encoder
 from ttt.records.index import Index
-from ttt.records.terms import SPEAKER, is_code, names, stop_terms, terms
+from ttt.records.terms import SPEAKER, has_digit, is_code, names, stop_terms, terms
 
 _CHARACTERS = 1200  # of a prompt's end, which is all that selection looks at
 _STOP_WORD = 0.3  # the weight of "is" or "what": in a few dozen messages they are rare, and BM25 would overrate them
@@ -32,7 +32,7 @@ class Match:
         # One number for each row of the index.
         self.shared_words = self.has[self.is_content].sum(0)
         self.shares = (weights[:, None] * self.has).sum(0) / (weights.sum() or 1)  # of the prompt's words
-        self.codes, numbers = self._share_of(is_code), self._share_of(str.isdigit)
+        self.codes, numbers = self._share_of(is_code), self._share_of(has_digit)
         self.has_embedding = index.has_embedding()
         self.cosines, self.personal = np.zeros(len(index), np.float32), 0.0
         if encoder:

@@ -15,7 +15,7 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0dff])+")
 _ACCENT = re.compile("[\u0300-\u036f]")
 _OPENING = re.compile(r"(?:^|[.!?:\n])\W*")  # up to a sentence's first word
-_CODE = 4  # characters, from which a word with a digit is more likely a code or a year than a count
+_CODE = 5  # characters, from which a word with a digit is a code rather than a count, a year or a time
 
 
 def terms(text: str) -> list[str]:
@@ -51,7 +51,11 @@ def names(text: str) -> list[frozenset[str]]:
 
 
 def is_code(term: str) -> bool:
-    return len(term) >= _CODE and any(character.isdigit() for character in term)
+    return len(term) >= _CODE and has_digit(term)
+
+
+def has_digit(term: str) -> bool:
+    return any(character.isdigit() for character in term)
 
 
 @cache

@@ -68,9 +68,10 @@ class Verdict:
         ]
 
     def _consult(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
-        """The judge's support for each. It is not asked about a passage with no rival and every word of the prompt."""
+        """The judge's support for each. It is spared a passage that has no rival, and many of the prompt's words."""
         match, texts = self._match, {each: each.text for each in candidates if each.text}
-        is_plain = len(candidates) == 1 and match.shared_words[candidates[0].row] == match.is_content.sum() >= _PHRASE
+        shared = match.shared_words[candidates[0].row]
+        is_plain = len(candidates) == 1 and shared >= _PHRASE + (shared < match.is_content.sum())
         if not (self._judge and texts) or is_plain or _YES_OR_NO.match(match.prompt):
             return {}
         return dict(zip(texts, self._judge.support(list(texts.values()), match.prompt), strict=True))
@@ -102,6 +103,8 @@ class Verdict:
         lacking = sum(not match.having([term])[row] for name in strangers for term in name)
         if lacking > 1 and len(strangers) == len(match.names) == 1:  # a full name that nobody has
             return True
+        if match.shared_words[row] > _PHRASE:  # then a stray "never" in another sentence has misled the judge
+            return False
         return -self._supports.get(candidate, 0) > _AT_ODDS + _BENEFIT * (match.shares[row] - lacking)
 
     def _restates(self, old: Candidate, new: Candidate) -> bool:
