@@ -32,14 +32,16 @@ class Match:
         # One number for each row of the index.
         self.shared_words = self.has[self.is_content].sum(0)
         self.shares = (weights[:, None] * self.has).sum(0) / (weights.sum() or 1)  # of the prompt's words
-        self.codes, numbers = self._share_of(is_code), self._share_of(has_digit)
+        self.codes = self._share_of(is_code)
         self.has_embedding = index.has_embedding()
         self.cosines, self.personal = np.zeros(len(index), np.float32), 0.0
         if encoder:
             vector, self.personal = encoder.query(self.prompt)
             self.cosines = index.cosines(vector)
         by_words = (np.maximum(weights, self.is_subject)[:, None] * index.bm25(counts)).sum(0)
-        self.scores = self.cosines + _PER_NAT * by_words + _CODES * self.codes + _NUMBERS * numbers
+        self.scores = self.cosines + _PER_NAT * by_words + _CODES * self.codes
+        if encoder:
+            self.scores += _NUMBERS * self._share_of(has_digit)
 
     def having(self, wanted: Collection[str]) -> NDArray[np.bool_]:
         """Which rows have all of these terms of the prompt."""
