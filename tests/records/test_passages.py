@@ -37,6 +37,19 @@ def test_a_few_notes_of_one_sentence_each_are_no_message():
     assert split_passages(words, "\n\n".join(notes)) == notes
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "To pack:" + "".join(f"\n- thing number {n}" for n in range(20)),
+        "Here is the key that the deployment to the second staging cluster needs: " + "Ab3+/x" * 70,
+        "The script:\n\n```\n" + "x = 1\n\n" * 40 + "```",
+    ],
+    ids=["list", "string", "code"],
+)
+def test_what_is_useless_in_parts_stays_whole(text):
+    assert split_passages(lambda text, **options: {"input_ids": text}, text) == [text]
+
+
 def test_a_long_paragraph_is_cut_between_sentences():
     passages = split_passages(words, text := f"{FILLER} And {FILLER.lower()}")
     assert len(passages) > 2 and " ".join(passages) == text and all(each.endswith(".") for each in passages)
@@ -48,7 +61,7 @@ def test_nothing_is_lost_or_changed(seed):
     gaps = [" "] * 20 + [". ", ".\n", "\n", "\n\n", ":\n\n", "\n- ", "。", "\t", "\u2029", "\x1c"]
     text = "".join(f"w{number}{draw.choice(gaps[: 20 + 2 * seed])}" for number in range(900))
     passages = split_passages(words, text)
-    assert all(each in text and len(each.split()) <= LONGEST for each in passages)
+    assert all(each in text and len(each.split()) <= 5 * LONGEST for each in passages)
     assert re.sub(r"\s", "", "".join(passages)) == re.sub(r"\s", "", text)
     solid = ["".join(span.split()) for span in split_spans(text)]
     assert ["".join(text[start:end].split()) for start, end in sentence_ranges(text)] == solid

@@ -71,7 +71,8 @@ def test_limits_stop_strings_streams_and_cancellation_span_the_records(session):
     expected = [(ROUTER[:49], "length"), (ROUTER[:12], "stop"), (ROUTER[:30], "cancelled"), (ROUTER, "stop")]
     assert [(answer.text, answer.finish_reason) for answer in answers] == expected
     assert "".join(pieces) == ROUTER[:30] and ended == [answers[2]]
-    assert session.ask("Who keeps bees?", 40, min_new_tokens=40).usage["completion_tokens"] == 40
+    padded = session.ask("Who keeps bees?", 40, min_new_tokens=40)
+    assert (padded.usage["completion_tokens"], padded.recalled) == (40, [BEES])
 
 
 def test_a_short_limit_skips_to_the_sentence_that_is_asked_about(session):
@@ -148,6 +149,20 @@ def test_chat_messages_keep_the_users_turns_and_replay(open_session):
     for bad in ([], [" "], [{"role": "assistant", "content": "Hi."}], [3]):
         with pytest.raises(ttt.InputError):
             session.remember(bad)
+
+
+def test_a_policy_counts_repeated_passages(open_session):
+    (session := open_session()).set_policy(ttt.Policy(max_tokens=50))
+    with pytest.raises(ttt.PolicyError):
+        session.remember("Buy milk.\n\n" * 20)
+
+
+def test_a_forgotten_write_is_let_go_also_if_it_was_never_indexed(open_session):
+    session = open_session()
+    write = session.remember(BEES)
+    session.ask("Why?", 1, writes=[write])
+    open_session().forget(write)
+    assert not session.loaded.library.holds([write.id])
 
 
 def test_what_cannot_be_recited_is_kept_with_a_warning(store, tokenizer):

@@ -53,6 +53,11 @@ class Plan:
         """The dense Δ under which the reply begins."""
         return summed(self.read_deltas, self.steps[0].deltas)
 
+    def in_force(self, step: Step) -> Deltas:
+        """A step's Δ with the reads'. Factors stay thin, but at the layers that have both."""
+        shared = {layer: delta for layer, delta in step.deltas.items() if layer in self.read_deltas}
+        return {**step.deltas, **summed(self.read_deltas, shared)}
+
     def log_probabilities(self, answer: list[int]) -> Tensor:
         """Of each of an answer's tokens, at the place where the reply would have had it. Call it inside `own_pass`."""
         if (typed := self.steps[0].typed) and answer:
@@ -64,7 +69,7 @@ class Plan:
                 scores, answer = [*scores, torch.zeros(len(joint), dtype=torch.float64)], answer[len(joint) :]
             own = answer if step is self.steps[-1] else answer[: step.length]
             require_fits(self.lm, len(step.ids), max(len(own), 1))
-            scores.append(log_probabilities(self.lm, step.ids, own, summed(self.read_deltas, step.deltas)))
+            scores.append(log_probabilities(self.lm, step.ids, own, self.in_force(step)))
             answer = answer[len(own) :]
         return torch.cat(scores)
 
@@ -147,6 +152,7 @@ class _Answering:
             self._add(plain_ids(plan.tokenizer, step.joint))
             if row.reply is not None:
                 return
+            self._of_passage = step.length or 0
             if step.length is not None and number == len(plan.steps):  # `min_new_tokens` may ask for more
                 step = replace(step, length=max(step.length, self._least - len(row.new)))
             self._step, self._taken, self._is_last = step, 0, number == len(plan.steps)
@@ -165,7 +171,7 @@ class _Answering:
         step, tokenizer, tokens = self._step, self._plan.tokenizer, [token]
         if self._row.reply is not None:
             return
-        if step.length is not None:
+        if self._taken < self._of_passage:
             self._recited.setdefault(step.passage, []).append(token)
         if step.typed and not self._taken:
             tokens = plain_ids(tokenizer, new_text(tokenizer, step.ids, tokens).removeprefix(step.typed))

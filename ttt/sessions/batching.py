@@ -28,11 +28,19 @@ def ask_many(
 
 
 def complete_many(
-    sessions: Sequence[Session], prompts: Sequence[str], max_new_tokens: int = 8, *, records: int = 1, **generate: Any
+    sessions: Sequence[Session],
+    prompts: Sequence[str],
+    max_new_tokens: int = 8,
+    *,
+    records: int = 1,
+    phrase: bool = False,
+    **generate: Any,
 ) -> list[Answer]:
     """`sessions[i].complete(prompts[i])` for every i, in one batch."""
     _require_batch(sessions, prompts, "prompts")
-    return _answers(sessions, [Question(prompt, False, max_new_tokens, (), records) for prompt in prompts], generate)
+    return _answers(
+        sessions, [Question(prompt, False, max_new_tokens, (), records, phrase) for prompt in prompts], generate
+    )
 
 
 def _answers(sessions: Sequence[Session], questions: list[Question], options: dict[str, Any]) -> list[Answer]:

@@ -18,7 +18,8 @@ from ttt.storage import Journal
 
 def selected_drift(drift: Drift, memory: Memory) -> float:
     """The drift when each of the probe's prompts gets the Δ that the memory gives it."""
-    deltas = {prompt: memory.plan(Question(prompt, False, 1)).deltas() for prompt in drift.prompts}
+    plans = {prompt: memory.plan(Question(prompt, False, 1)) for prompt in drift.prompts}
+    deltas = {prompt: plan.in_force(plan.steps[0]) for prompt, plan in plans.items()}
     return drift.of_each({prompt: own for prompt, own in deltas.items() if own})
 
 

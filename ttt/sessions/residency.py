@@ -41,9 +41,8 @@ class Residency:
     def use(self, holder: Holder, size: int) -> None:
         """Note that `holder` has `size` bytes, and drop the least recently used others until all fit."""
         key = weakref.ref(holder)
-        if size:
-            with _holders_lock:
-                _holders.add(holder)
+        with _holders_lock:  # also with a size of 0, as it may hold a little that is not counted
+            _holders.add(holder)
         with self._lock:
             self._total += size - self._sizes.pop(key, 0)
             if size:

@@ -55,7 +55,7 @@ class Session(SessionHistory):
         """
         messages, loaded = told(text), self.loaded
         passages = split_passages(self._tokenizer, messages)
-        tokens = sum(len(plain_ids(self._tokenizer, passage)) for passage in passages)
+        tokens = sum(len(plain_ids(self._tokenizer, message)) for message in messages)
         proposal = Proposal(self.name, "records", "\n\n".join(messages), require_source(source), tokens)
         quarantine = self._guard.screen(proposal, keeps := self._keeps(keep_text))
         payloads.require_room(self._lm, tokens)
@@ -237,7 +237,9 @@ class Session(SessionHistory):
 
 def _ids_of(writes: Sequence[str | Write] | None) -> list[str] | None:
     return (
-        None if writes is None else [id_of(each) for each in ([writes] if isinstance(writes, str | Write) else writes)]
+        None
+        if writes is None
+        else [id_of(each) for each in (writes if isinstance(writes, list | tuple | set) else [writes])]
     )
 
 
