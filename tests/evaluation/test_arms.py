@@ -9,7 +9,7 @@ from ttt.evaluation.memories import Memories
 from ttt.evaluation.prompting import Prompter, Query
 from ttt.rules import load_plugin
 
-CONTEXT = ["The sky is blue today.\n\nThe code of Mira is 4821.", "The code of Noor is 7730.\n\nRain falls."]
+CONTEXT = ["The sky is blue today.", "The code of Mira is 4821.", "The code of Noor is 7730.", "Rain falls."]
 QUERY = Query("What is the code of Noor?", 6, " The code of Noor is")
 OTHER = Query("Is the sky blue?", 4)
 
@@ -51,8 +51,8 @@ def test_a_rival_gets_the_prompt_that_phrased_records_get():
 
 def test_a_shorter_context_is_reached_by_forgetting():
     arm = answerer("records", ridge(), shortcuts=False)
-    assert [next(arm.answer(texts, [QUERY])).text == " 7730." for texts in (CONTEXT, CONTEXT[:1])] == [True, False]
-    assert len(arm.memories.of("records", tuple(CONTEXT)).log()) == 2
+    assert [next(arm.answer(texts, [QUERY])).text == " 7730." for texts in (CONTEXT, CONTEXT[:2])] == [True, False]
+    assert len(arm.memories.of("records", tuple(CONTEXT)).log()) == 4
 
 
 @pytest.mark.parametrize("name", ["base", "context", "bm25", "window", "ridge", "learned", "nudge"])

@@ -24,10 +24,10 @@ def reply(lm, **options):
 @pytest.mark.parametrize("rule", ["learned", "ridge"])
 def test_the_write_can_be_on_or_off(trained, checkpoint, rule):
     folder, found = trained if rule == "learned" else checkpoint, {}
-    model = ttt.load(folder) if rule == "learned" else ttt.patch(ttt.load(folder), ttt.TTTConfig("ridge"))
+    model = ttt.load(folder) if rule == "learned" else ttt.patch(ttt.load(folder), ttt.TTTConfig("ridge", lr=50))
     ids = torch.tensor(ttt.load_tokenizer(folder)(TEXT + "end")["input_ids"])
     for write in (True, False):
-        lm = TTTLM(str(folder), write)
+        lm = TTTLM(str(folder), write, rule=ttt.config_of(model))
         [(score, _)] = lm.loglikelihood([Instance("loglikelihood", {}, (TEXT, "end"), 0)], disable_tqdm=True)
         stream = ttt.Stream(model, None if rule == "learned" else 256, write)
         assert score == pytest.approx(-stream.read(ids)[-3:].sum().item(), abs=1e-3)

@@ -45,7 +45,7 @@ ARMS = (
     Arm("bm25", "BM25's best passages in the prompt", "by words", version=2),
     Arm("selected", "the passages that `phrased` would recite, in the prompt", "selected"),
     Arm("records", "one record recited", memory="records", against=_CONTROLS, version=2),
-    Arm("recall-again", "up to 8 records recited", memory="records", records=8, against=("none", "records"), version=2),
+    Arm("recall-again", "8 records at most", memory="records", records=8, against=(*_CONTROLS, "records"), version=2),
     Arm("phrased", "records recited, then the model's own words", memory="records", phrase=True, against=_CONTROLS),
     Arm("merged", "all records as one Δ", memory="merged", against=("none",), version=2),
     Arm("absorbed", "the context absorbed as a document", memory="document", against=("none", "base")),
