@@ -56,16 +56,21 @@ class Verdict:
         for later in sorted(shortlist, key=lambda each: each.age):
             if self._restates(best, later) or self._corrects(best, later):
                 best = later
-        more = [each for each in candidates if each != best and scores[each.row] > top / 2 and self._is_related(each)]
+        has_code = self._match.codes > 0  # if the best has one of the prompt's, so must the others
+        more = [each for each in candidates if each != best and has_code[each.row] >= has_code[best.row]]
+        more = [each for each in more if scores[each.row] > top / 2 and self._is_related(each)]
         return [best, *self.current(more[: count - 1], best)]
 
     def current(self, candidates: Sequence[Candidate], best: Candidate) -> list[Candidate]:
-        """Those that `best` has not replaced. One text may list several values, so only another write restates."""
-        return [
-            each
-            for each in candidates
-            if not (each.write != best.write if self._restates(each, best) else self._corrects(each, best))
-        ]
+        """Those that `best` has not replaced. One text may list several values for a thing, in the same words."""
+
+        def is_replaced(old: Candidate) -> bool:
+            if self._restates(old, best):
+                return old.write != best.write
+            is_listed = old.write == best.write and self._match.shared_words[best.row] > _PHRASE
+            return not is_listed and self._corrects(old, best)
+
+        return [each for each in candidates if not is_replaced(each)]
 
     def _consult(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
         """The judge's support for each. It is spared a passage that has no rival, and many of the prompt's words."""
