@@ -13,6 +13,6 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["llama", "qwen3"])
+@pytest.fixture(params=["llama", "qwen3", "qwen2", "mistral", "smollm3"])
 def family(request):
     return request.param

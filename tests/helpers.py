@@ -27,6 +27,12 @@ YARN = {
         "original_max_position_embeddings": 512,
     }
 }
+VARIANTS = [
+    *((family, {}) for family in ("llama", "qwen3", "qwen2", "smollm3")),
+    ("qwen3", SLIDING),
+    ("qwen3", YARN),
+    ("mistral", {"sliding_window": 6}),
+]
 
 assert_match = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
 assert_identical = partial(torch.testing.assert_close, atol=0, rtol=0)
@@ -56,6 +62,10 @@ def stock(family="llama", seed=0, **overrides):
         "eos_token_id": None,
         "pad_token_id": 0,
     }
+    if family in ("qwen2", "smollm3"):
+        del settings["head_dim"]  # their published configs have none
+    if family == "smollm3":
+        settings["no_rope_layers"] = [layer % 2 for layer in range((settings | overrides)["num_hidden_layers"])]
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides)).eval()
 
 

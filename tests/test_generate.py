@@ -10,7 +10,7 @@ from ttt.generate import generate, prefill, settings_in_force
 from ttt.prompts import fitted_chat_ids
 from ttt.reader import Reader
 from ttt.replies import Request, Sampling
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 
 TOKENIZER = byte_tokenizer()
 PROMPT = Request(tokens(7).tolist(), 12)

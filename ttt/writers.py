@@ -18,8 +18,8 @@ from ttt.modeling.past import Past
 from ttt.modeling.prior import prior_of, require_differentiable
 from ttt.modeling.probes import Probe, Reads, probing
 from ttt.rules import Chunk, Rule, State
+from ttt.rules.arithmetic import require_finite, widen
 from ttt.rules.checking import checked_write
-from ttt.rules.delta import require_finite, widen
 from ttt.rules.prior import Prior
 
 

@@ -18,7 +18,7 @@ from ttt.evaluation.tasks.squad import is_right, of_passages
 from ttt.generate import generate
 from ttt.prompts import chat_ids
 from ttt.replies import Request
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -10,21 +10,24 @@ from contextlib import contextmanager, suppress
 import gguf
 import httpx
 
+from ttt.modeling.parts import head_width
+
 SERVER = shutil.which("llama-server")
 
 
 def write_base(model, tokenizer, path):
     """The model in fp32. The tokenizer must be a byte-level BPE; it is used only to spell replies."""
     config = model.config
-    writer = gguf.GGUFWriter(path, config.model_type)
+    name_in_gguf, width = {"mistral": "llama"}.get(config.model_type, config.model_type), head_width(config)
+    writer = gguf.GGUFWriter(path, name_in_gguf)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
+    writer.add_key_length(width)
+    writer.add_value_length(width)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
@@ -37,13 +40,13 @@ def write_base(model, tokenizer, path):
     writer.add_token_merges([" ".join(pair) for pair in merges] or ["a b"])  # it must not be empty
     writer.add_eos_token_id(tokenizer.eos_token_id)
 
-    architecture = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}[config.model_type]
+    architecture = gguf.MODEL_ARCH[name_in_gguf.upper()]
     renamed = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            # For LLaMA alone, llama.cpp turns neighbouring pairs of a head's entries, not its two halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(renamed.get_name(name, (".weight",)), weight.detach().float().numpy())
+        if name_in_gguf in ("llama", "smollm3") and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # For these, llama.cpp turns neighbouring pairs of a head's entries, not its two halves.
+            weight = weight.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(renamed.get_name(name, (".weight", ".bias")), weight.detach().float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

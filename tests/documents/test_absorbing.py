@@ -3,7 +3,7 @@ import torch
 
 import ttt
 from tests.documents.texts import FERRY, MILL
-from tests.helpers import SLIDING, YARN, assert_identical, assert_match, byte_tokenizer, learned, ridge, stock, tokens
+from tests.helpers import VARIANTS, assert_identical, assert_match, byte_tokenizer, learned, ridge, stock, tokens
 from ttt.documents import prior
 from ttt.documents.absorbing import MAX_MERGED_TOKENS, Absorber
 from ttt.documents.probes import Template, probes
@@ -13,7 +13,7 @@ from ttt.modeling.probes import Probe, probing
 from ttt.prompts import chat_ids
 
 
-@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("qwen3", SLIDING), ("qwen3", YARN)])
+@pytest.mark.parametrize(("family", "settings"), VARIANTS)
 @torch.no_grad()
 def test_a_layerwise_pass_is_the_models_own_pass_over_each_row(family, settings):
     model, opening = stock(family, **settings), tokens(5).tolist()

@@ -3,7 +3,7 @@ import torch
 
 from tests.helpers import assert_match, byte_tokenizer, call, stock, tokens
 from ttt.audit.adapters import Adapter
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 
 
 def adapter_for(family, seed=0):

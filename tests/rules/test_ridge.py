@@ -3,7 +3,7 @@ import torch
 
 from ttt.errors import NonFiniteWriteError
 from ttt.rules import ridge
-from ttt.rules.delta import require_finite
+from ttt.rules.arithmetic import require_finite
 from ttt.rules.prior import damped_inverse, value_metric
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import ttt
-from tests.helpers import CHUNK, SLIDING, VOCABULARY, YARN, assert_match, learned, stock, tokens
+from tests.helpers import CHUNK, SLIDING, VARIANTS, VOCABULARY, assert_match, learned, stock, tokens
 from ttt.training.objective import Objective, Tally
 from ttt.training.rows import Batch, pack
 
@@ -42,9 +42,9 @@ def test_packed_rows_give_the_loss_and_gradients_of_each_document_alone(monkeypa
 
 
 @pytest.mark.parametrize("window", [0, 3, 8])
-@pytest.mark.parametrize("settings", [{}, YARN, SLIDING])
-def test_a_window_is_that_of_a_stream(window, settings):
-    model, documents = learned(model=stock("qwen3", **settings)), [tokens(31), tokens(20, seed=1)]
+@pytest.mark.parametrize(("family", "settings"), VARIANTS)
+def test_a_window_is_that_of_a_stream(window, family, settings):
+    model, documents = learned(model=stock(family, **settings)), [tokens(31), tokens(20, seed=1)]
     on, off = (sum(ttt.Stream(model, window, write).read(ids).sum() for ids in documents) for write in (True, False))
     whole = sum(ttt.Stream(model, None).read(ids).sum() for ids in documents)
     assert min(abs(on - off), abs(on - whole)) > 0.05

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ttt.errors import ConfigError, UnsupportedError
 from ttt.extras import require_extra
+from ttt.modeling.families import FAMILIES
 from ttt.modeling.parts import projection_name
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.storage import files
 
 FORMATS = ("lora", "gguf")
@@ -38,7 +39,7 @@ class Adapter:
     """Δ = B A at each layer's `down_proj`, with one rank for all layers and a scale of 1."""
 
     deltas: Mapping[int, Factors]
-    family: str  # transformers' `model_type`, which for LLaMA and Qwen3 is also GGUF's architecture
+    family: str  # transformers' `model_type`
     model: str | None
     revision: str | None
 
@@ -86,7 +87,7 @@ class Adapter:
         import gguf
 
         path.touch(0o600)
-        writer = gguf.GGUFWriter(path, self.family)
+        writer = gguf.GGUFWriter(path, FAMILIES[self.family])
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_name(self.name)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")

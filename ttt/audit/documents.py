@@ -11,7 +11,7 @@ from ttt.documents.drift import ForcedDrift
 from ttt.documents.sections import split
 from ttt.errors import InputError
 from ttt.modeling.parts import output_device
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.sessions.loaded import LoadedSession
 from ttt.sessions.session import Session, loaded_of
 from ttt.sessions.sources import StoredSections

@@ -18,7 +18,7 @@ from ttt.drift import Drift
 from ttt.errors import ConfigError, InputError, TTTWarning, UnsupportedError
 from ttt.modeling.parts import input_device, is_fast_parameter, projection_name
 from ttt.modeling.probes import Probe, probing
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.sessions.loaded import LoadedSession
 from ttt.sessions.memory import Memory
 from ttt.sessions.session import Session, loaded_of

@@ -11,7 +11,7 @@ from typing import Any
 from ttt.audit.superseded import superseded
 from ttt.errors import InputError
 from ttt.modeling.parts import base_norm
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.sessions.loaded import LoadedSession
 from ttt.sessions.receipts import AS_TYPED
 from ttt.sessions.session import Session, loaded_of

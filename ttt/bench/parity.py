@@ -16,7 +16,7 @@ from ttt.kernels import full_precision
 from ttt.modeling.parts import dtype_of, hidden_states, input_device, is_fast_parameter
 from ttt.modeling.patching import config_of, own_pass
 from ttt.modeling.probes import Probe, probing, readers_of
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.rules.scan import plain_read_then_write, read_then_write
 from ttt.sessions.store import Store
 from ttt.stream import Stream

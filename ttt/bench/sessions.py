@@ -12,6 +12,7 @@ from ttt.bench.subjects import fact, prose
 from ttt.bench.timing import Row, Timer, as_throughput, row
 from ttt.generate import generate
 from ttt.measuring import measured
+from ttt.modeling.parts import head_width
 from ttt.prompts import chat_ids
 from ttt.replies import Request
 from ttt.sessions.batching import ask_many
@@ -41,7 +42,7 @@ class Sessions:
         yield (times := self.timer.compare("remember", ours, plain, repeats, method))
 
         stored = (_size(self.store.path) - before) / (times["repeats"] * len(ids))
-        cache = 2 * 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim
+        cache = 2 * 2 * shape.num_hidden_layers * shape.num_key_value_heads * head_width(shape)
         method = "a write's files, text included, for each token of its source, against the bf16 attention cache"
         yield row("stored bytes", [(stored, cache)], "bytes", method)
 

@@ -10,6 +10,7 @@ import typer
 from ttt.cli import jobs, models
 from ttt.cli.eval_chat import chat
 from ttt.cli.eval_documents import documents
+from ttt.cli.eval_rules import rules
 from ttt.cli.job_options import MAX_SAMPLES, Asking, Seed, Shortcuts
 from ttt.cli.locomo import locomo
 from ttt.cli.options import bundled, parse_numbers
@@ -24,7 +25,7 @@ from ttt.extras import require_extra
 from ttt.io.atomic import write_text
 
 app = typer.Typer(no_args_is_help=True, help="Run a benchmark.")
-for _command in (chat, ruler, perplexity, locomo, documents):
+for _command in (rules, chat, ruler, perplexity, locomo, documents):
     app.command()(_command)
 
 

@@ -23,7 +23,7 @@ class Precision(StrEnum):
     float16 = "float16"
 
 
-Model = Annotated[str, typer.Option(help="A Qwen3 or LLaMA model: a name on the Hugging Face hub, or a folder.")]
+Model = Annotated[str, typer.Option(help="A model on the Hugging Face hub, by its name, or in a folder.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps. auto: a CUDA GPU if there is one.")]
 Dtype = Annotated[Precision, typer.Option(help="auto: bfloat16 on a GPU that has it, else float32.")]
 Attention = Annotated[

@@ -20,7 +20,7 @@ from ttt.errors import InputError, NonFiniteWriteError
 from ttt.kernels import deterministic
 from ttt.modeling.layerwise import LayerwisePass
 from ttt.modeling.patching import own_pass
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.tokens import plain_ids
 
 VERSION = 1  # stored with each write: raise it when the same text would give another Δ

@@ -21,7 +21,7 @@ from ttt.modeling.layerwise import LayerwisePass
 from ttt.modeling.patching import own_pass
 from ttt.modeling.prior import cached
 from ttt.replies import Request, Sampling
-from ttt.rules.delta import require_finite
+from ttt.rules.arithmetic import require_finite
 from ttt.tokens import decode
 
 VERSION = 1  # of the way it is measured

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 
 RANK = 62  # just under 8 MB for SmolLM2-135M
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 
 
 def leading(product: Callable[[Tensor], Tensor], size: int, rank: int, device: torch.device) -> Tensor:

@@ -82,7 +82,11 @@ class Answerer:
 
     def losses(self, ids: Tensor) -> Tensor | None:
         """The loss of each token but the first, or None if the text is too long for this arm."""
-        return Stream.of(self._reader).read(ids) if self._can_read(len(ids)) else None
+        return stream.read(ids) if (stream := self.stream(len(ids))) else None
+
+    def stream(self, tokens: int) -> Stream | None:
+        """A new stream, or None if that many tokens are too many for this arm."""
+        return Stream.of(self._reader) if self._can_read(tokens) else None
 
     def _can_read(self, tokens: int) -> bool:
         return self._conditions.span(self._arm, tokens) <= positions_of(self.lm.config)

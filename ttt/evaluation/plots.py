@@ -81,3 +81,20 @@ def plot_recall(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     figure.axes[0].set_ylabel("recalled (%)")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     save_figure(figure, title, path)
+
+
+def plot_rules(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    """Each rule's gain against its time, between the write off and full attention."""
+    figure, rows = new_figure(4.5), [row for row in rows if row["gain"] is not None]
+    axes = figure.subplots()
+    points = [("write off", 1.0, 0.0), *((row["rule"], row["time_ratio"], row["gain"]) for row in rows)]
+    for (name, ratio, gain), colour in zip(points, cycle([COLOURS[1], *COLOURS[2:]])):
+        axes.plot(ratio, gain, "o", color=colour)
+        axes.annotate(name, (ratio, gain), (6, 3), textcoords="offset points", color=colour)
+    if rows and rows[0]["full_attention"] is not None:
+        gap = rows[0]["write_off"] - rows[0]["full_attention"]
+        axes.axhline(gap, color=_COLOURS["full_attention"], linestyle="--", label="full attention")
+        axes.legend(frameon=False, loc="center left")
+    axes.margins(0.1)
+    axes.set(xlabel="time, against the write off", ylabel="gain (nats per token)")
+    save_figure(figure, title, path)

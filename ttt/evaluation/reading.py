@@ -38,13 +38,11 @@ class Reading:
     def to_json(self) -> dict[str, Any]:
         """`loss`, `gain` and `gap_closed` are for the second half, when there has been time to learn."""
         loss = self.means(self.tokens // 2)
-        gain = loss["write_off"] - loss["write_on"]
-        gap = loss["write_off"] - loss.get("full_attention", loss["write_off"])
         return {
             "tokens": self.tokens,
             "loss": loss,
-            "gain": gain,
-            "gap_closed": gain / gap if gap > 1e-3 else None,
+            "gain": loss["write_off"] - loss["write_on"],
+            "gap_closed": gap_closed(loss["write_off"], loss["write_on"], loss.get("full_attention")),
             "loss_all_tokens": self.means(),
             "seconds": self.seconds,
             "window": self.window,
@@ -53,11 +51,17 @@ class Reading:
         }
 
 
-def require_enough(tokens: int, chunk: int) -> None:
+def gap_closed(off: float, on: float, full: float | None) -> float | None:
+    """The write's gain as a share of full attention's, if that has one."""
+    return (off - on) / (off - full) if full is not None and off - full > 1e-3 else None
+
+
+def require_enough(tokens: int, chunk: int, name: str | None = None) -> None:
     if tokens < chunk + 2:
         raise InputError(
-            f"{tokens} tokens are too few: the first write comes after one chunk of {chunk}, so at least "
-            f"{chunk + 2} are needed to see it. Use a longer text, more --tokens or a smaller --chunk."
+            f"{tokens} tokens{f' of {name!r}' if name else ''} are too few: the first write comes after one chunk of "
+            f"{chunk}, so at least {chunk + 2} are needed to see it. "
+            "Use a longer text, more --tokens or a smaller chunk."
         )
 
 

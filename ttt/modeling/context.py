@@ -13,7 +13,7 @@ from torch import Tensor
 from ttt.modeling.forms import Plain
 from ttt.modeling.layout import Layout
 from ttt.modeling.rows import Rows, advance
-from ttt.rules.delta import read, widen
+from ttt.rules.arithmetic import read, widen
 
 
 class _Gather(torch.autograd.Function):

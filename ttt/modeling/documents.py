@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from ttt.modeling.parts import rotates
 from ttt.modeling.past import SINKS
 
 _NAME = "ttt_documents"
@@ -42,15 +43,17 @@ class DocumentAttention:
     ) -> tuple[Tensor, None]:
         """From [B, heads, T, width] each, to [B, T, heads, width]."""
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-        rows, sliding = [], options.get("sliding_window")
+        rows, sliding, turn = [], options.get("sliding_window"), rotates(module.config, module.layer_idx)
         passed = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}
         for edges, *row in zip(self.edges, *(t.chunk(len(self.edges)) for t in (query, key, value)), strict=True):
             lengths = [end - start for start, end in pairwise(edges)]
             documents = zip(*(t.split(lengths, 2) for t in row), strict=True)
-            rows.append(torch.cat([self._attend(q, k, v, sliding, passed) for q, k, v in documents], 2))
+            rows.append(torch.cat([self._attend(q, k, v, sliding, turn, passed) for q, k, v in documents], 2))
         return torch.cat(rows).transpose(1, 2), None
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, sliding: int | None, passed: Any) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, sliding: int | None, turn: bool, passed: Any
+    ) -> Tensor:
         if self.window is None and (sliding is None or query.shape[2] <= sliding):
             return F.scaled_dot_product_attention(query, key, value, is_causal=True, **passed)
         size = max(sliding or 0, _LEAST_BLOCK) if self.window is None else self.chunk
@@ -63,7 +66,7 @@ class DocumentAttention:
                 first = start - self.window if start - self.window > SINKS else 0
             keys, values = key[:, :, first : start + count], value[:, :, first : start + count]
             if first and self.window is not None:
-                keys = torch.cat([self._turned(key[:, :, :SINKS], first - SINKS), keys], 2)
+                keys = torch.cat([self._turned(key[:, :, :SINKS], turn * (first - SINKS)), keys], 2)
                 values = torch.cat([value[:, :, :SINKS], values], 2)
             columns = torch.arange(keys.shape[2], device=keys.device)
             back = columns[-count:, None] - columns

@@ -7,15 +7,16 @@ from transformers import PreTrainedModel
 
 from ttt.errors import UnsupportedError
 
-# These share one layout: `model.layers[i].{self_attn, mlp.down_proj}` and `model.rotary_emb`.
-FAMILIES = ("llama", "qwen3")
+# Each `model_type`, with its architecture's name in GGUF. They share one layout:
+# `model.layers[i].{self_attn, mlp.down_proj}` and `model.rotary_emb`.
+FAMILIES = {"llama": "llama", "qwen3": "qwen3", "qwen2": "qwen2", "mistral": "llama", "smollm3": "smollm3"}
 
 
 def require_family(model_type: object) -> None:
-    if model_type not in FAMILIES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise UnsupportedError(
             f"The architecture {model_type!r} is not supported. "
-            f"Use a causal language model whose `model_type` is {' or '.join(map(repr, FAMILIES))}."
+            f"Use a causal language model whose `model_type` is one of {', '.join(map(repr, FAMILIES))}."
         )
 
 

@@ -44,6 +44,7 @@ def fingerprint(lm: Any, *, fast_weights: bool = False) -> str:
         same = [digest for seen, digest in known.values() if seen == glance]  # a rule with no modules
         known[fast_weights] = (glance, same[0] if same else _cached_digest([module for _, module in modules]))
     settings = [getattr(lm.config, name, None) for name in _SETTINGS]
+    settings += getattr(lm.config, "no_rope_layers", None) or []
     adapters = [
         [getattr(module, name, None) for name in _ADAPTER_SETTINGS]
         for _, module in modules

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ttt.rules import Chunk, Rule, State
+from ttt.rules.arithmetic import read, widen
 from ttt.rules.base import AdditiveRule
 from ttt.rules.checking import checked_write
-from ttt.rules.delta import read, widen
 from ttt.rules.scan import read_then_write
 
 

@@ -27,7 +27,7 @@ from ttt.modeling.parts import argument_names, modules_in, weight_in
 from ttt.modeling.probes import Probe, active_probe
 from ttt.modeling.rows import Rows, advance
 from ttt.rules import Rule, rule_class
-from ttt.rules.delta import require_finite
+from ttt.rules.arithmetic import require_finite
 
 # Runs a trained rule in place of the hook, for a call without a cache that passes it as `ttt_driver`.
 # (the layer's form of the rule, keys, targets, layout) -> the reads, as `advance` returns them.

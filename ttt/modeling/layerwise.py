@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ttt.modeling.parts import device_of, embed
+from ttt.modeling.parts import device_of, embed, rotates, sliding_windows
 from ttt.tokens import require_embedded
 
 _QUERIES = 128  # tokens that attend at one time
@@ -39,27 +39,29 @@ class LayerwisePass:
     def advance(self, index: int) -> Tensor:
         """Run layer `index`, and return the keys [n, f] that its `down_proj` was given."""
         layer = self._lm.model.layers[index]
-        attended = self._attend(layer.self_attn, layer.input_layernorm(self.hidden.to(device_of(layer))))
+        attended = self._attend(index, layer.self_attn, layer.input_layernorm(self.hidden.to(device_of(layer))))
         hidden = self.hidden.to(attended.device) + attended
         inputs, mlp = layer.post_attention_layernorm(hidden), layer.mlp
         keys = mlp.act_fn(mlp.gate_proj(inputs)) * mlp.up_proj(inputs)
         self.hidden = hidden + mlp.down_proj(keys)
         return keys
 
-    def _attend(self, attention: Any, inputs: Tensor) -> Tensor:
+    def _attend(self, index: int, attention: Any, inputs: Tensor) -> Tensor:
         q, k, v = (  # [n, heads, width]
             projection(inputs).unflatten(1, (-1, attention.head_dim))
             for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
         if hasattr(attention, "q_norm"):
             q, k = attention.q_norm(q), attention.k_norm(k)
-        q, k, v = (t.transpose(0, 1)[None] for t in (self._rotated(q), self._rotated(k), v))
+        if rotates(self._lm.config, index):
+            q, k = self._rotated(q), self._rotated(k)
+        q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
         outputs = [
             F.scaled_dot_product_attention(
                 queries, k[:, :, seen], v[:, :, seen], mask.to(q.device), scale=attention.scaling, enable_gqa=True
             )
             for queries, (seen, mask) in zip(
-                q.split(_QUERIES, 2), self._visible(getattr(attention, "sliding_window", None)), strict=True
+                q.split(_QUERIES, 2), self._visible(sliding_windows(self._lm.config)[index]), strict=True
             )
         ]
         return attention.o_proj(torch.cat(outputs, 2)[0].transpose(0, 1).flatten(1))

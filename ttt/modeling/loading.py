@@ -40,7 +40,7 @@ _TTT_KEYS = (
 
 
 def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """Load a Qwen3 or LLaMA model: patched if the checkpoint has fast weights, else stock.
+    """Load a model of one of `FAMILIES`: patched if the checkpoint has fast weights, else stock.
 
     Keywords go to `from_pretrained`. `ttt_*` keywords replace the checkpoint's settings, and
     `rope_parameters` (or `rope_scaling`) is merged into its own, so YaRN keeps `rope_theta`.

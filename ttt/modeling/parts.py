@@ -70,6 +70,23 @@ def rotary_frequencies(lm: Any) -> Tensor:
     return lm.model.rotary_emb.inv_freq
 
 
+def rotates(model_config: Any, layer: int) -> bool:
+    """Whether a layer's attention has rotary positions. SmolLM3 leaves them out where `no_rope_layers` holds a 0."""
+    flags = getattr(model_config, "no_rope_layers", None)
+    return flags is None or bool(flags[layer])
+
+
+def sliding_windows(model_config: Any) -> list[int | None]:
+    """How many tokens each layer's attention sees; None for all. Mistral's window is for every layer."""
+    kinds = getattr(model_config, "layer_types", None) or ["sliding_attention"] * model_config.num_hidden_layers
+    window = None if model_config.model_type == "llama" else model_config.sliding_window
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def head_width(model_config: Any) -> int:
+    return getattr(model_config, "head_dim", None) or model_config.hidden_size // model_config.num_attention_heads
+
+
 def embed(lm: Any, ids: Tensor) -> Tensor:
     return lm.model.embed_tokens(ids.to(input_device(lm)))
 
@@ -140,8 +157,7 @@ def positions_of(model_config: Any) -> int:
 
 def builds_a_square(model_config: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether one pass over n tokens would build a mask or scores of n × n."""
-    slides = "sliding_attention" in (getattr(model_config, "layer_types", None) or ())
-    kind = model_config._attn_implementation
+    kind, slides = model_config._attn_implementation, any(sliding_windows(model_config))
     # On a GPU, only SDPA's 16-bit kernels for Ampere and later take grouped keys.
     unfused = device.type == "cuda" and (dtype == torch.float32 or torch.cuda.get_device_capability(device)[0] < 8)
     return kind == "eager" or ((slides or unfused) and "flash" not in kind)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from ttt.modeling.parts import hidden_states, input_device
+from ttt.modeling.parts import hidden_states, input_device, rotary_frequencies, rotates
 
 SINKS = 4  # the first tokens, which attention needs as somewhere to rest (Xiao et al., arXiv 2309.17453)
 
@@ -79,9 +79,9 @@ class Past:
         dropped = 0 if window is None else len(self) - SINKS - window
         if dropped <= 0:
             return self
-        angles = -dropped * lm.model.rotary_emb.inv_freq.float()
         layers = []
-        for keys, values in self.layers:
+        for index, (keys, values) in enumerate(self.layers):
+            angles = -dropped * rotates(lm.config, index) * rotary_frequencies(lm).float()
             cos, sin = angles.cos().to(keys.device), angles.sin().to(keys.device)
             x, y = keys[:, :, SINKS + dropped :].chunk(2, dim=-1)
             turned = torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1)

@@ -17,9 +17,9 @@ from ttt.modeling.families import causal_lm
 from ttt.modeling.hooks import Hooks
 from ttt.modeling.parts import RULE_PREFIX, device_of, output_device, rule_modules
 from ttt.modeling.takeover import refusals
+from ttt.rules.arithmetic import widen
 from ttt.rules.base import Rule
 from ttt.rules.checking import checked_modules
-from ttt.rules.delta import widen
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -27,7 +27,7 @@ from ttt.modeling.fingerprint import fingerprint
 from ttt.modeling.parts import cache_keyword, device_of
 from ttt.modeling.patching import own_pass, patch_of
 from ttt.modeling.probes import Probe, probing
-from ttt.rules.delta import require_finite
+from ttt.rules.arithmetic import require_finite
 from ttt.rules.prior import SKIPPED, Prior
 
 VERSION = 1  # of the way the moments are measured

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ttt.rules.delta import Factors, read
+from ttt.rules.arithmetic import Factors, read
 
 Deltas = Mapping[int, Tensor | Factors]  # by layer
 Reads = Callable[[Tensor], Tensor | None]  # from a layer's keys [B, T, f] to what is added to its output [B, T, d]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ttt.modeling.forms import Plain
 from ttt.modeling.layout import Layout
 from ttt.rules import State
-from ttt.rules.delta import read, widen
+from ttt.rules.arithmetic import read, widen
 
 
 @dataclass(frozen=True)

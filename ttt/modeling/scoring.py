@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ttt.rules.delta import widen
+from ttt.rules.arithmetic import widen
 
 LOGIT_ROWS = 256  # positions whose logits exist at one time
 _LIKELY = 4096  # tokens

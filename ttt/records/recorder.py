@@ -29,7 +29,7 @@ from ttt.records.packing import Packed, pack_directions, unpack_directions
 from ttt.records.passages import LONGEST
 from ttt.records.records import Record
 from ttt.records.values import Values
-from ttt.rules.delta import Factors, require_finite
+from ttt.rules.arithmetic import Factors, require_finite
 from ttt.rules.prior import Prior
 from ttt.tokens import decode, plain_ids, require_embedded, start_ids
 

@@ -90,6 +90,10 @@ class Rule:
         """The state after `chunk`. It changes nothing that it is given, and always gives the same result."""
         raise NotImplementedError
 
+    def learned_from(self, chunk: Chunk) -> slice:
+        """The chunk's tokens that come after the `skipped` ones."""
+        return slice(max(self.skipped - chunk.position, 0), None)
+
     def sources(self, depths: Mapping[int, float]) -> dict[int, int]:
         """Which of the adapted layers to write, each with the layer whose gradients it gets."""
         return {layer: layer for layer in depths}
@@ -111,10 +115,14 @@ class Rule:
         """New trainable modules for one layer. A rule that has any is part of the model, and writes in every call."""
         return {}
 
+    @classmethod
+    def has_modules(cls) -> bool:
+        return cls.modules is not Rule.modules
+
     @property
     def trained(self) -> bool:
         """Whether the rule has modules."""
-        return type(self).modules is not Rule.modules
+        return self.has_modules()
 
     @property
     def scans(self) -> bool:

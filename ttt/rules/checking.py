@@ -13,8 +13,8 @@ from transformers import LlamaConfig
 
 from ttt.config import TTTConfig
 from ttt.errors import NonFiniteWriteError, RuleError
+from ttt.rules.arithmetic import require_finite
 from ttt.rules.base import Chunk, Rule, State
-from ttt.rules.delta import require_finite
 from ttt.rules.prior import LayerPrior, Prior
 from ttt.rules.registry import require_rule
 

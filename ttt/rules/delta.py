@@ -1,68 +1,33 @@
-"""What every rule does with Δ [d, f]: read from it, add a write to it, and name it in a file."""
+"""The delta rule (Schlag et al., arXiv 2102.11174): for each token in turn, Δ += β (v − Δ z) zᵀ with ‖z‖ = 1.
 
-from collections.abc import Mapping
+The paper trains its keys, values and β. A stock model has none of those, so the key is the input of `down_proj`, the
+value is −lr times the loss's gradient, and β is fixed. Δ is read with keys that are not normalised, so a value is
+divided by its key's length too. The loop is one triangular solve (Yang et al., arXiv 2406.06484).
+"""
+
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from ttt.errors import NonFiniteWriteError
-from ttt.kernels import full_precision
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """`tensor` in at least fp32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+from ttt.rules.base import Chunk, Rule, State
+from ttt.rules.prior import SKIPPED
+from ttt.rules.registry import register_rule
 
 
+@register_rule("delta")
 @dataclass(frozen=True)
-class Factors:
-    """A Δ of rank r, as valuesᵀ keys. A leading dimension, if there is one, gives each row of a batch its own."""
+class Delta(Rule):
+    beta: float = 0.01  # how much of what a key read before is replaced, from 0 to 1
 
-    values: Tensor  # [..., r, d]
-    keys: Tensor  # [..., r, f]
+    needs = ("gradients",)
+    default_lr = 100.0
+    skipped = SKIPPED
 
-    def dense(self) -> Tensor:
-        with full_precision(self.keys.device):
-            return self.values.mT @ self.keys
-
-    def read(self, keys: Tensor) -> Tensor:
-        return read(read(keys, self.keys), self.values.mT)
-
-
-def read(keys: Tensor, delta: Tensor | Factors) -> Tensor:
-    """What Δ [..., d, f] adds to the MLP's output for keys [..., n, f], in Δ's precision."""
-    if isinstance(delta, Factors):
-        return delta.read(keys)
-    with full_precision(keys.device):
-        return keys.to(delta.dtype) @ delta.to(keys.device).mT
-
-
-def add(delta: Tensor | None, change: Tensor, clip: float | None = None) -> Tensor:
-    """Δ after a write whose Frobenius norm is limited to `clip`. None stands for Δ = 0."""
-    if clip is not None:
-        change = change * (clip / torch.linalg.matrix_norm(change, keepdim=True).clamp(min=clip))
-    return change if delta is None else delta + change
-
-
-def require_finite(layer: int, *tensors: Tensor) -> None:
-    """Refuse a write to `layer` that would leave NaN or infinity in any of `tensors`."""
-    # The extremes are finite only if every entry is, and finding them copies nothing.
-    numbers = [tensor.detach() for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
-    extremes = torch.stack([end for tensor in numbers for end in tensor.aminmax()])
-    if not extremes.isfinite().all():
-        raise NonFiniteWriteError(
-            f"A write to layer {layer} was not finite, so it was refused and Δ is as it was. "
-            "Lower `lr`, use bfloat16 or float32 in place of float16, or check the weights for NaN."
-        )
-
-
-def flatten_layers(**groups: Mapping[int, Tensor]) -> dict[str, Tensor]:
-    """Tensors named "group.layer", ready to save."""
-    return {f"{name}.{i}": t.cpu().contiguous() for name, group in groups.items() for i, t in group.items()}
-
-
-def by_layer(tensors: Mapping[str, Tensor], group: str) -> dict[int, Tensor]:
-    """One group of `flatten_layers`. Copies are aligned as computed tensors are: products round by that."""
-    found = {int(name.rpartition(".")[2]): t for name, t in tensors.items() if name.rpartition(".")[0] == group}
-    return {index: found[index].clone() for index in sorted(found)}
+    def write(self, state: State, chunk: Chunk) -> State:
+        own = self.learned_from(chunk)
+        lengths = chunk.keys[own].norm(dim=1, keepdim=True).clamp(min=1e-20)
+        keys, values = chunk.keys[own] / lengths, -chunk.lr * chunk.gradients[own] / lengths
+        errors = self.beta * (values - keys @ state["delta"].mT)
+        # Each token's error, less what the chunk's earlier tokens have already written for its key.
+        steps = torch.linalg.solve_triangular(self.beta * keys @ keys.mT, errors, upper=False, unitriangular=True)
+        return {"delta": state["delta"] + steps.mT @ keys}

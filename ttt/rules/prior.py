@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ttt.rules.delta import by_layer, flatten_layers
+from ttt.rules.arithmetic import by_layer, flatten_layers
 
 SKIPPED = 2  # a text's first tokens have huge activations, so they are not measured, and best not written
 _VALUE_DAMPING = 0.6

@@ -17,7 +17,8 @@ from ttt.rules.base import NEEDS, Rule
 
 PAPER_RULE = "learned"  # the default, and the rule of a checkpoint in the authors' format
 STOCK_RULE = "ridge"  # what a command gives a model that has no trained fast weights
-_BUILT_IN = (PAPER_RULE, STOCK_RULE)  # each is in the module of its name, which is imported on first use
+# Each is in the module of its name, which is imported on first use.
+_BUILT_IN = (PAPER_RULE, STOCK_RULE, "sgd", "delta", "lact", "ntp")
 
 Kind = TypeVar("Kind", bound=type[Rule])
 _rules: dict[str, type[Rule]] = {}
@@ -53,7 +54,7 @@ def require_rule(kind: object) -> None:
         raise ConfigError(f"{kind!r} is not a rule. Subclass `ttt.Rule`, and define `write(self, state, chunk)`.")
     if isinstance(kind.needs, str) or not set(kind.needs) <= set(NEEDS):
         raise ConfigError(f"`needs` of {kind.__name__} must be a tuple of any of {NEEDS}; got {kind.needs!r}.")
-    if kind.needs and kind.modules is not Rule.modules:
+    if kind.needs and kind.has_modules():
         raise ConfigError(
             f"{kind.__name__} has modules, so it writes inside each forward pass, where there are no gradients and "
             "no prior. Remove its `needs` or its `modules`."

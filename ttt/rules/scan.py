@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ttt.kernels import full_precision
-from ttt.rules.delta import add, read, widen
+from ttt.rules.arithmetic import add, read, widen
 
 
 def write(delta: Tensor | None, keys: Tensor, values: Tensor, lr: float, clip: float | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from ttt.modeling.probes import Deltas
 from ttt.prompts import require_fits
 from ttt.reader import Reader
 from ttt.replies import Reply, Request, Row
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.sessions.questions import OWN_WORDS, Answer, Question
 from ttt.tokens import decode, new_text, plain_ids
 

@@ -14,7 +14,7 @@ from ttt.records.passages import split_passages
 from ttt.records.recorder import Recorder
 from ttt.records.resuming import Passage, Stretch
 from ttt.records.selector import Hit, Selector
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.sessions.answering import Answer, Plan, Step, answer_all, summed
 from ttt.sessions.library import Library
 from ttt.sessions.questions import PHRASED, Question

@@ -18,7 +18,7 @@ from ttt.modeling.past import Past
 from ttt.modeling.patching import config_of, own_pass
 from ttt.modeling.probes import Probe, probing
 from ttt.rules import learned, scan
-from ttt.rules.delta import read
+from ttt.rules.arithmetic import read
 from ttt.rules.prior import SKIPPED, damped_inverse, value_metric
 from ttt.stream import Stream
 from ttt.training.rows import Batch

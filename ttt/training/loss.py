@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ttt.modeling.parts import head_of
-from ttt.rules.delta import widen
+from ttt.rules.arithmetic import widen
 from ttt.training.rows import IGNORED
 
 LOGITS_AT_ONCE = 2**26  # entries: 256 MiB in fp32

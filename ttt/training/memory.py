@@ -6,7 +6,7 @@ The terms follow what torch's memory tracker finds alive at that moment; tests/t
 from typing import Any
 
 from ttt.config import TTTConfig
-from ttt.modeling.parts import head_of
+from ttt.modeling.parts import head_of, head_width, sliding_windows
 from ttt.rules.base import AdditiveRule
 from ttt.training.engines import Setup
 from ttt.training.loss import LOGITS_AT_ONCE
@@ -63,7 +63,7 @@ def estimate(recipe: Recipe, setup: Setup, model_config: Any, config: TTTConfig 
 
 def _kept_by_a_layer(recipe: Recipe, setup: Setup, model_config: Any, config: TTTConfig | None, narrow: int) -> int:
     """The bytes that a decoder layer keeps for its backward pass, for each token."""
-    d, f, width = model_config.hidden_size, model_config.intermediate_size, model_config.head_dim
+    d, f, width = model_config.hidden_size, model_config.intermediate_size, head_width(model_config)
     queries, keys = model_config.num_attention_heads * width, model_config.num_key_value_heads * width
     normed = 2 * d + (queries + keys if model_config.model_type == "qwen3" else 0)  # a norm keeps its input in fp32
     entries = 3 * f + 2 * queries + 2 * (queries if setup.attention == "sdpa" else keys)
@@ -74,7 +74,7 @@ def _kept_by_a_layer(recipe: Recipe, setup: Setup, model_config: Any, config: TT
     if config and recipe.window is not None:  # each chunk has a mask, and its own copy of the keys and values in view
         in_view = recipe.window + config.chunk_size
         entries += in_view + 2 * queries * in_view // config.chunk_size
-    elif setup.attention == "sdpa" and "sliding_attention" in (getattr(model_config, "layer_types", None) or ()):
+    elif setup.attention == "sdpa" and any(sliding_windows(model_config)):
         entries += min(2 * model_config.sliding_window, recipe.data.row_length)
     return 4 * normed + narrow * entries
 

@@ -13,7 +13,7 @@ from ttt.modeling.context import advance_across
 from ttt.modeling.documents import DocumentAttention, take_attention_from_calls
 from ttt.modeling.forms import Plain
 from ttt.modeling.layout import Layout
-from ttt.modeling.parts import attention_of, rotary_frequencies
+from ttt.modeling.parts import attention_of, head_width, rotary_frequencies
 from ttt.modeling.patching import config_of, is_patched
 from ttt.modeling.probes import Probe, probing
 from ttt.modeling.rows import Rows, advance
@@ -80,7 +80,7 @@ class Objective:
             attention,
             batch_size=len(batch),
             attn_head_count=config.num_attention_heads,
-            attn_head_size=config.head_dim,
+            attn_head_size=head_width(config),
             kv_head_count=config.num_key_value_heads,
             num_hidden_layers=config.num_hidden_layers,
             process_group=self.group,

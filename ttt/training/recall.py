@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ttt.modeling.parts import sliding_windows
 from ttt.training.recipe import Recall, require
 from ttt.training.rows import IGNORED, Batch
 
@@ -46,7 +47,7 @@ def _require_out_of_reach(task: Recall, config: Any) -> None:
     require(task.pairs <= len(_KEYS), f"`data.recall.pairs` must be at most {len(_KEYS)}; got {task.pairs}.")
     require(config.vocab_size >= _FILLERS.stop, f"`data.recall` needs a vocabulary of at least {_FILLERS.stop}.")
     require(
-        set(getattr(config, "layer_types", None) or ()) == {"sliding_attention"},
+        all(sliding_windows(config)),
         "With full attention in any layer, `data.recall` would not test the fast weights. "
         "Use an architecture with a sliding window in every layer, such as models/tiny.json.",
     )

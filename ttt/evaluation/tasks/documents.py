@@ -12,7 +12,7 @@ from ttt.evaluation.intervals import score_interval
 from ttt.evaluation.runner import Row, Table, Task
 from ttt.evaluation.tasks.squad import Document, copied, is_right
 from ttt.modeling.patching import own_pass
-from ttt.rules.delta import Factors
+from ttt.rules.arithmetic import Factors
 from ttt.sessions.questions import Question
 from ttt.sessions.session import Session
 

@@ -15,7 +15,7 @@ from ttt.evaluation.runner import Row, Table, by_arm
 from ttt.evaluation.tasks.ruler.corpora import HUB, load_corpus
 from ttt.evaluation.tasks.ruler.job import Ruler
 from ttt.evaluation.tasks.ruler.samples import Cell, require_questions
-from ttt.modeling.parts import positions_of
+from ttt.modeling.parts import head_width, positions_of
 from ttt.records.passages import LONGEST
 
 _STATES = 4  # of a rule, while it writes: the first, the last, the new one, and one under way
@@ -60,7 +60,7 @@ def memory(model_config: Any, dtype: str, cells: Sequence[Cell], arms: Sequence[
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(model_config).num_parameters()
     d, f, positions = model_config.hidden_size, model_config.intermediate_size, positions_of(model_config)
-    cache = 2 * model_config.num_hidden_layers * model_config.num_key_value_heads * model_config.head_dim
+    cache = 2 * model_config.num_hidden_layers * model_config.num_key_value_heads * head_width(model_config)
     rows = []
     for length in sorted({cell.length for cell in cells}):
         for arm in arms:

@@ -1,0 +1,74 @@
+"""What every rule does with Δ [d, f]: read from it, add a write to it, and name it in a file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ttt.errors import NonFiniteWriteError
+from ttt.kernels import full_precision
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """`tensor` in at least fp32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A Δ of rank r, as valuesᵀ keys. A leading dimension, if there is one, gives each row of a batch its own."""
+
+    values: Tensor  # [..., r, d]
+    keys: Tensor  # [..., r, f]
+
+    def dense(self) -> Tensor:
+        with full_precision(self.keys.device):
+            return self.values.mT @ self.keys
+
+    def read(self, keys: Tensor) -> Tensor:
+        return read(read(keys, self.keys), self.values.mT)
+
+
+def read(keys: Tensor, delta: Tensor | Factors) -> Tensor:
+    """What Δ [..., d, f] adds to the MLP's output for keys [..., n, f], in Δ's precision."""
+    if isinstance(delta, Factors):
+        return delta.read(keys)
+    with full_precision(keys.device):
+        return keys.to(delta.dtype) @ delta.to(keys.device).mT
+
+
+def add(delta: Tensor | None, change: Tensor, clip: Tensor | float | None = None) -> Tensor:
+    """Δ after a write whose Frobenius norm is limited to `clip`. None stands for Δ = 0."""
+    if clip is not None:
+        change = change * (clip / torch.linalg.matrix_norm(change, keepdim=True).clamp(min=clip))
+    return change if delta is None else delta + change
+
+
+def require_finite(layer: int, *tensors: Tensor) -> None:
+    """Refuse a write to `layer` that would leave NaN or infinity in any of `tensors`."""
+    # The extremes are finite only if every entry is, and finding them copies nothing.
+    numbers = [tensor.detach() for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
+    extremes = torch.stack([end for tensor in numbers for end in tensor.aminmax()])
+    if not extremes.isfinite().all():
+        raise NonFiniteWriteError(
+            f"A write to layer {layer} was not finite, so it was refused and Δ is as it was. "
+            "Lower `lr`, use bfloat16 or float32 in place of float16, or check the weights for NaN."
+        )
+
+
+def flatten_layers(**groups: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    """Tensors named "group.layer", ready to save."""
+    return {f"{name}.{i}": t.cpu().contiguous() for name, group in groups.items() for i, t in group.items()}
+
+
+def by_layer(tensors: Mapping[str, Tensor], group: str) -> dict[int, Tensor]:
+    """One group of `flatten_layers`. Copies are aligned as computed tensors are: products round by that."""
+    found = {int(name.rpartition(".")[2]): t for name, t in tensors.items() if name.rpartition(".")[0] == group}
+    return {index: found[index].clone() for index in sorted(found)}
+
+
+def with_row_norms(delta: Tensor, weight: Tensor) -> Tensor:
+    """The Δ that leaves each row of W₀ + Δ as it points, and as long as it is in W₀."""
+    changed = weight + delta
+    return changed * (weight.norm(dim=1, keepdim=True) / changed.norm(dim=1, keepdim=True).clamp(min=1e-20)) - weight
