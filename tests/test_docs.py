@@ -48,7 +48,8 @@ def test_the_commands_have_these_options(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_links(page):
-    for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text(encoding="utf-8")):
+    prose = re.sub(r"```.*?```", "", (ROOT / page).read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), path
         if anchor:

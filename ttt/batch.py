@@ -98,7 +98,7 @@ class Driver:
         """One pass for all rows, where no chunk closes: nearly every step of decoding."""
         weights, stacked = [(mark.weights, id(mark.fixed)) for mark in batch.marks], self._stacked
         if weights != stacked[0]:
-            rows = [(mark.weights.deltas, *mark.fixed) for mark in batch.marks]
+            rows = [(mark.weights.in_force(self._reader.rule), *mark.fixed) for mark in batch.marks]
             stacked = self._stacked = list(weights), readers_of(rows)
         with probing(Probe(readers=stacked[1])):
             hidden, past = batch.past.attend_rows(self._reader.lm, ids, batch.lengths)

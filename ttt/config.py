@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from ttt.errors import ConfigError
-from ttt.rules import PAPER_RULE, Rule, rule_class
+from ttt.rules import PAPER_RULE, Rule, real_name, rule_class
 
 TARGETS = ("hidden_states", "input_embed")
 LAYER_STRIDE = 6
@@ -39,6 +39,7 @@ class TTTConfig:
 
     Args:
         rule: A registered rule. "learned" is the paper's, which must be trained. "ridge" works on a stock model.
+            "best" is the one that gains most there, and is stored under its own name.
         layers: The layers to adapt, counted from 0. By default every sixth: 0, 6, 12, ...
         chunk: Tokens read between two writes. By default the rule's own.
         lr: The size of a write. By default the rule's own.
@@ -67,6 +68,7 @@ class TTTConfig:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        self._set("rule", real_name(self.rule))
         kind = rule_class(self.rule)
         self._settle_options(kind)
         self._require("target", self.target in TARGETS, f"one of {TARGETS}")

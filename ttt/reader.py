@@ -137,7 +137,7 @@ class Reader:
     def _attend(self, mark: Mark, ids: Tensor) -> tuple[Tensor, Past]:
         if not len(ids):
             return torch.empty(0, self.lm.config.hidden_size), mark.past
-        with probing(Probe(mark.weights.deltas, readers=readers_of([mark.fixed]))):
+        with probing(Probe(mark.weights.in_force(self.rule), readers=readers_of([mark.fixed]))):
             return mark.past.attend(self.lm, ids)
 
 

@@ -22,6 +22,7 @@ from ttt.modeling.past import Past
 from ttt.modeling.patching import config_of, is_patched, overridden, patched_meanwhile
 from ttt.modeling.takeover import Tokens, take_over
 from ttt.reader import Mark, Reader
+from ttt.rules import real_name
 
 
 class TracedWrite(NamedTuple):
@@ -132,7 +133,7 @@ def learning(model: nn.Module, config: TTTConfig | str | None = None, *, window:
     lm = causal_lm(model)
     if config is None and not is_patched(lm):
         raise ConfigError("This model has no fast weights, so name a rule: `ttt.learning(model, NAME)`, or a config.")
-    if is_patched(lm) and config in (None, config_of(lm).rule):
+    if is_patched(lm) and real_name(config) in (None, config_of(lm).rule):
         config = config_of(lm)
     config = config if isinstance(config, TTTConfig) else TTTConfig(config)  # type: ignore[arg-type]
     if "_ttt_learning" in vars(lm):

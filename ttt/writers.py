@@ -18,7 +18,7 @@ from ttt.modeling.past import Past
 from ttt.modeling.prior import prior_of, require_differentiable
 from ttt.modeling.probes import Probe, Reads, probing
 from ttt.rules import Chunk, Rule, State
-from ttt.rules.arithmetic import require_finite, widen
+from ttt.rules.arithmetic import Nonlinear, require_finite, widen
 from ttt.rules.checking import checked_write
 from ttt.rules.prior import Prior
 
@@ -32,6 +32,10 @@ class Weights:
     @cached_property
     def deltas(self) -> dict[int, Tensor]:
         return {layer: state["delta"] for layer, state in self.states.items()}
+
+    def in_force(self, rule: Rule) -> dict[int, Tensor | Nonlinear]:
+        """`deltas`, with whatever else the rule reads."""
+        return {layer: rule.in_force(state) for layer, state in self.states.items()}
 
     def nbytes(self) -> int:
         return sum(tensor.nbytes for state in self.states.values() for tensor in state.values())
@@ -62,7 +66,7 @@ class Writer:
 
         It also returns the hidden states and, if the rule's gradients needed them, the losses of `labels`.
         """
-        probe = Probe(weights.deltas, readers=fixed, watch=tuple(self._sources), trace=self.needs_labels)
+        probe = Probe(weights.in_force(self.rule), readers=fixed, watch=tuple(self._sources), trace=self.needs_labels)
         losses, states = None, dict(weights.states)
         asked: dict[int, dict[str, Tensor]] = {}
         with deterministic():
@@ -86,8 +90,8 @@ class Writer:
         losses, entropy, found = scoring.losses_and_gradients(self._lm, hidden, labels, outputs, exact=exact)
         asked = {}
         for index, source in self._sources.items():
-            device = probe.keys[index].device
-            asked[index] = {"gradients": found[traced.index(source)][0].to(device), "entropy": entropy.to(device)}
+            own = {"gradients": found[traced.index(source)][0], "entropy": entropy, "losses": losses}
+            asked[index] = {name: tensor.to(probe.keys[index].device) for name, tensor in own.items()}
         return losses, asked
 
 

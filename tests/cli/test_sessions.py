@@ -127,7 +127,8 @@ def test_a_reply_says_whether_it_is_from_memory(ttt, written, monkeypatch):
 def test_a_long_file_shows_progress_and_an_interruption_keeps_nothing(ttt, written, tmp_path, monkeypatch):
     (file := tmp_path / "notes.txt").write_text("\n\n".join(f"Łódź has {n} owls." for n in range(60)), "cp1250")
     with monkeypatch.context() as patch:
-        patch.setattr("ttt.records.records.to_tensors", lambda records: signal.raise_signal(signal.SIGINT))
+        # A test run in the background ignores the signal itself.
+        patch.setattr("ttt.records.records.to_tensors", lambda records: signal.default_int_handler(signal.SIGINT, None))
         result = ttt("remember", "mira", "--file", file, "--encoding", "cp1250")
     assert result.code == 130 and "Tokens remembered: " in result.err and "Nothing of this text was kept" in result.err
     assert len(ttt("log", "mira", "--json").json()["writes"]) == 1

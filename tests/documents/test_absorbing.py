@@ -47,12 +47,13 @@ def test_the_prior_whitens_keys_with_a_few_strong_directions():
     assert_match(keys @ measured.for_raw_keys(0, own[:3]).T, white @ own[:3].T)
 
 
-def test_the_prior_is_measured_once_and_leaves_the_global_generator_alone(absorber, monkeypatch):
-    before = torch.get_rng_state()
-    assert prior.measure(absorber.lm, absorber.tokenizer).to_bytes() == absorber.prior.to_bytes()
+def test_the_prior_is_measured_once_and_leaves_the_global_generator_alone(absorber, monkeypatch, tmp_path):
+    monkeypatch.setenv("TTT_CACHE", str(tmp_path))
+    before, measured = torch.get_rng_state(), prior.prior_of(absorber.lm, absorber.tokenizer).to_bytes()
+    assert prior.measure(absorber.lm, absorber.tokenizer).to_bytes() == measured
     assert_identical(torch.get_rng_state(), before)
     monkeypatch.delattr(prior, "measure")
-    assert prior.prior_of(absorber.lm, absorber.tokenizer).to_bytes() == absorber.prior.to_bytes()
+    assert prior.prior_of(absorber.lm, absorber.tokenizer).to_bytes() == measured
 
 
 def gap_to_the_teacher(absorber, text, deltas):

@@ -31,9 +31,13 @@ def test_a_llama_cpp_server_gives_our_probabilities_with_the_adapter_and_the_sto
     if llama_cpp.SERVER is None:
         pytest.skip("llama-server is not on the PATH; conda-forge has it, in llama.cpp")
     adapter, tokenizer, ids = adapter_for(family), byte_tokenizer(), tokens(1, 12)
-    llama_cpp.write_base(stock(family), tokenizer, tmp_path / "base.gguf")
+    settings = (
+        {"no_rope_layers": [1, 1, 1]} if family == "smollm3" else {}
+    )  # llama.cpp skips every fourth, as published
+    llama_cpp.write_base(stock(family, **settings), tokenizer, tmp_path / "base.gguf")
     adapter.write(tmp_path / "adapter.gguf", "gguf")
-    off, on = (call(with_deltas(stock(family), d), ids)[0][0, -1].log_softmax(-1) for d in ({}, adapter.deltas))
+    models = (with_deltas(stock(family, **settings), deltas) for deltas in ({}, adapter.deltas))
+    off, on = (call(model, ids)[0][0, -1].log_softmax(-1) for model in models)
     assert (on - off).abs().max() > 1
     letter = [[tokenizer.convert_tokens_to_ids("a"), 100]]  # the server holds back a token that is half a character
     with llama_cpp.serving(tmp_path / "base.gguf", tmp_path / "adapter.gguf") as complete:

@@ -14,10 +14,10 @@ def cache(tmp_path, monkeypatch):
 
 def test_it_is_measured_once_for_each_model_and_reading_leaves_no_trace(cache, monkeypatch):
     first = ttt.Stream(ridge()).read(tokens(20))
-    (file,) = cache.iterdir()
+    (file,) = cache.glob("prior-*")
     saved = file.read_bytes()
     ttt.Stream(ridge(model=stock(seed=1)))
-    assert len(list(cache.iterdir())) == 2
+    assert len(list(cache.glob("prior-*"))) == 2
     monkeypatch.setattr(prior, "measure", None)
     ttt.Stream(ridge()).read(tokens(20, seed=1))
     assert_identical(ttt.Stream(ridge()).read(tokens(20)), first)
@@ -26,7 +26,7 @@ def test_it_is_measured_once_for_each_model_and_reading_leaves_no_trace(cache, m
 
 def test_a_damaged_file_is_measured_again_without_touching_the_global_seed(cache):
     ttt.Stream(ridge())
-    (file,) = cache.iterdir()
+    (file,) = cache.glob("prior-*")
     saved, model = file.read_bytes(), ridge()
     file.write_bytes(saved[:100])
     seed = torch.get_rng_state()

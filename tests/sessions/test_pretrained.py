@@ -49,9 +49,9 @@ def test_completions(session):
 
 
 def test_the_readmes_example(tmp_path, monkeypatch, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "examples").mkdir()
     (tmp_path / "examples/book.txt").write_text((ROOT / "examples/book.txt").read_text("utf-8")[:1500], "utf-8")
     monkeypatch.chdir(tmp_path)
-    exec(example, {})
+    exec("".join(examples), {})
     assert "4821" in capsys.readouterr().out

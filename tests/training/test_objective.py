@@ -47,7 +47,7 @@ def test_a_window_is_that_of_a_stream(window, family, settings):
     model, documents = learned(model=stock(family, **settings)), [tokens(31), tokens(20, seed=1)]
     on, off = (sum(ttt.Stream(model, window, write).read(ids).sum() for ids in documents) for write in (True, False))
     whole = sum(ttt.Stream(model, None).read(ids).sum() for ids in documents)
-    assert min(abs(on - off), abs(on - whole)) > 0.05
+    assert abs(on - off) > 0.05 and (abs(on - whole) > 0.05 or window >= settings.get("sliding_window", 99))
     objective, batch = Objective(model, window), packed(documents, length=50)
     with torch.no_grad():
         found = [objective(model, batch, Tally(CPU), write=write) for write in (True, False)]

@@ -16,7 +16,7 @@ RECIPES = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
 PAPER = ["qwen3-4b", "qwen3-8b", "llama-3.1-8b", "scratch-500m", "scratch-1.5b"]
 # Scaled down, each of these would repeat another's run with one number changed.
 ALIKE = {"ablation-chunk-256", "ablation-chunk-512", "ablation-layers-2", "tiny-recall"}
-ALIKE |= {f"{name}-baseline" for name in ("qwen3-4b", "llama-3.1-8b", "scratch-1.5b")}
+ALIKE |= {f"{name}-baseline" for name in ("qwen3-4b", "llama-3.1-8b", "scratch-1.5b", "tiny-text")}
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
 
 
@@ -44,7 +44,11 @@ def test_the_estimate_is_near_what_torchs_memory_tracker_finds(name, length):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_passes_a_dry_run(offline, name):
+def test_every_recipe_passes_a_dry_run(offline, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (books := tmp_path / "books").mkdir()  # in place of those that `ttt eval books` fetches
+    for title in ("katrine", "news-from-nowhere"):
+        (books / f"{title}.txt").write_text(f"This is {title}. " * 1000)
     plan = dry_run(recipe := read_recipe(ROOT / "configs" / f"{name}.yaml"))
     assert plan["ranks"] == (recipe.ranks or 1)
     assert 0 < plan["trained_parameters"] <= plan["parameters"]
@@ -60,7 +64,7 @@ def test_every_recipe_takes_two_steps_when_scaled_down(tmp_path, name):
     full, small = read_recipe(path), SMALL | {"vocab_size": 260}
     data = write_jsonl(tmp_path / "a.jsonl", documents(30, 40, 90))
     overrides = [f"output_dir={tmp_path / 'run'}", "steps=2", "batch_size=1", "warmup=0", "log_every=1", "engine=auto"]
-    overrides += [f"data={{sources: {data}, length: 32, min_length: 16, held_out_rows: 1}}", "device=cpu"]
+    overrides += [f"data={{sources: {data}, length: 32, min_length: 16, held_out: [], held_out_rows: 1}}", "device=cpu"]
     if full.fast_weights:
         overrides += [f"fast_weights={{chunk: {min(max(full.fast_weights.chunk // 128, 4), 16)}, fit_tokens: 64}}"]
     if full.mode == "scratch":

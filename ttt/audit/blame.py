@@ -113,7 +113,7 @@ class _Trial:
             weights = chain.weights(list(memory.reads[:first]))
             for id in memory.reads[first:]:
                 weights = weights if id in without else chain.replay(weights, id)
-            memory = replace(memory, read_deltas=weights.deltas)
+            memory = replace(memory, read_deltas=chain.in_force(weights))
         return float((self.scores - self.score(memory.plan(self.question))).sum())
 
 

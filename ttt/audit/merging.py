@@ -18,7 +18,7 @@ from ttt.drift import Drift
 from ttt.errors import ConfigError, InputError, TTTWarning, UnsupportedError
 from ttt.modeling.parts import input_device, is_fast_parameter, projection_name
 from ttt.modeling.probes import Probe, probing
-from ttt.rules.arithmetic import Factors
+from ttt.rules.arithmetic import Factors, Nonlinear
 from ttt.sessions.loaded import LoadedSession
 from ttt.sessions.memory import Memory
 from ttt.sessions.session import Session, loaded_of
@@ -118,6 +118,13 @@ def _merged(
         warnings.warn(
             f"This export leaves out the absorbed documents ({', '.join(documents)}). "
             "Export each by itself, with --write ID or `export_document`.",
+            TTTWarning,
+            stacklevel=3,
+        )
+    if any(isinstance(delta, Nonlinear) for delta in memory.read_deltas.values()):
+        warnings.warn(
+            "This export holds the reads' Δ, but not the rest of what their rule reads, which no matrix can hold. "
+            "For an exact export, read with the ridge rule.",
             TTTWarning,
             stacklevel=3,
         )

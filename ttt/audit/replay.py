@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ttt.audit.recomputing import document_error, largest, records_error, relative_error
 from ttt.documents import absorbing
 from ttt.records import records
+from ttt.rules.base import READ
 from ttt.sessions.binding import conditions
 from ttt.sessions.chain import Deltas
 from ttt.sessions.loaded import LoadedSession
@@ -101,7 +102,8 @@ def _last_state(loaded: LoadedSession, write: Write, writes: dict[str, Write]) -
 
 def _weights_error(computed: Weights, stored: Weights) -> float:
     if isinstance(stored, Deltas):  # compacted
-        computed = Weights({i: {"delta": delta} for i, delta in computed.deltas.items()})
+        kept = {i: [key for key in own if key == "delta" or key.startswith(READ)] for i, own in computed.states.items()}
+        computed = Weights({i: {key: computed.states[i][key] for key in keys} for i, keys in kept.items()})
     ours, theirs = ({(i, k): t for i, state in w.states.items() for k, t in state.items()} for w in (computed, stored))
     if ours.keys() != theirs.keys():
         return math.inf

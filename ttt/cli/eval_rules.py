@@ -45,10 +45,10 @@ def rules(
     for name, each in ids.items():
         require_enough(len(each), max(config.chunk_size for config in conditions.rules.values()), name)
     offs: dict[tuple[int | None, int], str] = {}  # rules with the same attention share a write off
-    controls = {
-        arm.name: offs.setdefault((conditions.window_of(arm), conditions.rules[arm.name].chunk_size), f"{arm.name}-off")
-        for arm in writing
-    }
+    controls = {}
+    for arm in writing:
+        attention = conditions.window_of(arm), conditions.rules[arm.rule or ""].chunk_size
+        controls[arm.name] = offs.setdefault(attention, f"{arm.rule}-off")
     task = Rules(ids, controls, [] if job.arms or job.rule else untrained)
     if (results := jobs.run(task, job, [*arms_named(["base", *offs.values()]), *writing])) and plot is not None:
         plot_rules(results["rules"], printable(Path(job.model).name), plot)

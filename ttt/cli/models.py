@@ -13,7 +13,7 @@ import ttt
 from ttt.cli.options import parse_numbers
 from ttt.errors import ConfigError
 from ttt.extras import FLASH_ADVICE
-from ttt.rules import STOCK_RULE, load_plugin, rule_class
+from ttt.rules import STOCK_RULE, load_plugin, real_name, rule_class
 
 
 class Precision(StrEnum):
@@ -50,6 +50,7 @@ class RuleChoice:
     def __post_init__(self) -> None:
         for plugin in self.plugin or ():
             load_plugin(plugin)
+        self.rule = real_name(self.rule)
 
     def over(self, base: ttt.TTTConfig | None, **changes: Any) -> ttt.TTTConfig:
         """`base` with this choice, and with the `changes` that are not None. Another rule starts from its defaults."""

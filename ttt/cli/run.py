@@ -11,6 +11,7 @@ from ttt.cli.options import bundled, parse_numbers
 from ttt.cli.output import Encoding, Json, note, print_json, print_table, printable, progress_bar, say
 from ttt.evaluation.plots import plot_reading, require_plottable
 from ttt.io.text import read_text
+from ttt.rules import real_name
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -30,11 +31,15 @@ def run(
     encoding: Encoding = None,
     json: Json = False,
     thorough: Annotated[bool, typer.Option("--thorough", help="Ridge: every adapted layer, exact gradients.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="Use the rule that gains most, as --rule best does.")] = False,
 ) -> None:
     """Read a long text through a small attention window, with the write off and on.
 
     A checkpoint with trained fast weights uses them, unless --rule names another rule.
     """
+    if best and setup.rule not in (None, real_name("best")):
+        raise ttt.ConfigError(f"--best and --rule {setup.rule} name two rules. Leave out one of them.")
+    setup.rule = real_name("best") if best else setup.rule
     text, chosen_layers = read_text(file, encoding), None if layers is None else parse_numbers("--layers", layers)
     if plot is not None:
         require_plottable(plot)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ttt.config import TTTConfig
 from ttt.errors import ConfigError
-from ttt.rules import STOCK_RULE, rule_names
+from ttt.rules import STOCK_RULE, real_name, rule_names
 
 MemoryKind = Literal["records", "merged", "document", "adapter", "read"]
 
@@ -54,6 +54,7 @@ ARMS = (
     Arm("read", "the context read by a session's rule", memory="read", against=("none",)),
 )
 ALIASES = {"recall-off": "none", "prompt": "base", "recall": "records", "window": f"{STOCK_RULE}-off"}
+ALIASES |= {"best": real_name("best"), "best-off": f"{real_name('best')}-off"}
 HELP = " ".join(f"{arm.name}: {arm.about}." for arm in ARMS) + " RULE, RULE-off: a rule reads the prompt, or is off."
 
 

@@ -21,7 +21,7 @@ from ttt.modeling.patching import config_of, is_patched, patch
 from ttt.modeling.probes import Probe, probing
 from ttt.reader import Reader
 from ttt.replies import Request
-from ttt.rules import STOCK_RULE, load_plugin
+from ttt.rules import STOCK_RULE, load_plugin, real_name
 from ttt.stream import Stream
 
 _UNBOUNDED, _WINDOW = 2**24, 256
@@ -61,7 +61,13 @@ class TTTLM(HFLM):
             load_plugin(plugin)
         super().__init__(pretrained, **{"device": "cuda" if torch.cuda.is_available() else "cpu"} | options)
         own = config_of(self.model if is_patched(self.model) else patch(self.model, TTTConfig(STOCK_RULE)))
-        config = own if rule in (None, own.rule) else rule if isinstance(rule, TTTConfig) else TTTConfig(str(rule))
+        config = (
+            own
+            if real_name(rule) in (None, own.rule)
+            else rule
+            if isinstance(rule, TTTConfig)
+            else TTTConfig(str(rule))
+        )
         config = change(config) if (change := chosen_rule.get()) else config
         self.write, self.window = write, _WINDOW if window is None and not config.make_rule().trained else window
         self._reader, self._generation = Reader(self.model, config, self.window, write=write), list[dict[str, Any]]()

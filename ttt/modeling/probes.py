@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ttt.rules.arithmetic import Factors, read
+from ttt.rules.arithmetic import Change, Factors, Nonlinear, read
 
-Deltas = Mapping[int, Tensor | Factors]  # by layer
+Deltas = Mapping[int, Change]  # by layer
 Reads = Callable[[Tensor], Tensor | None]  # from a layer's keys [B, T, f] to what is added to its output [B, T, d]
 
 
@@ -85,26 +85,29 @@ def readers_of(rows: Sequence[Sequence[Deltas]]) -> dict[int, Reads]:
     return readers
 
 
-def _stacked(rows: list[list[Tensor | Factors]]) -> list[tuple[Tensor, Tensor | Factors]]:
+def _stacked(rows: list[list[Change]]) -> list[tuple[Tensor, Change]]:
     """The rows that own a matrix with those matrices, and likewise for factors, padded to one rank."""
-    dense = [(number, delta) for number, row in enumerate(rows) for delta in row if isinstance(delta, Tensor)]
-    factored = [(number, delta) for number, row in enumerate(rows) for delta in row if isinstance(delta, Factors)]
-    stacks: list[tuple[Tensor, Tensor | Factors]] = []
-    if dense:
+    owned = [(number, delta) for number, row in enumerate(rows) for delta in row]
+    stacks: list[tuple[Tensor, Change]] = [
+        (torch.tensor([number], device=each.delta.device), each)
+        for number, each in owned
+        if isinstance(each, Nonlinear)
+    ]
+    if dense := [(number, delta) for number, delta in owned if isinstance(delta, Tensor)]:
         matrices = torch.stack([delta for _, delta in dense])
         stacks.append((torch.tensor([number for number, _ in dense], device=matrices.device), matrices))
-    if factored:
+    if factored := [(number, delta) for number, delta in owned if isinstance(delta, Factors)]:
         values, keys = (pad_sequence([getattr(f, part) for _, f in factored], True) for part in ("values", "keys"))
         stacks.append((torch.tensor([number for number, _ in factored], device=keys.device), Factors(values, keys)))
     return stacks
 
 
-def _read_shared(deltas: list[Tensor | Factors], keys: Tensor) -> Tensor:
+def _read_shared(deltas: list[Change], keys: Tensor) -> Tensor:
     first, *others = (read(keys, delta) for delta in deltas)
     return sum(others, first)
 
 
-def _read_apart(stacks: list[tuple[Tensor, Tensor | Factors]], keys: Tensor) -> Tensor | None:
+def _read_apart(stacks: list[tuple[Tensor, Change]], keys: Tensor) -> Tensor | None:
     total = None
     for owners, deltas in stacks:
         reads = read(keys[owners := owners.to(keys.device)], deltas)

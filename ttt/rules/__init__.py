@@ -5,7 +5,7 @@ No function changes a tensor that it is given, so a snapshot may share the old o
 """
 
 from ttt.rules.base import Chunk, Rule, State
-from ttt.rules.registry import PAPER_RULE, STOCK_RULE, load_plugin, register_rule, rule_class, rule_names
+from ttt.rules.registry import PAPER_RULE, STOCK_RULE, load_plugin, real_name, register_rule, rule_class, rule_names
 
 __all__ = [
     "PAPER_RULE",
@@ -14,6 +14,7 @@ __all__ = [
     "Rule",
     "State",
     "load_plugin",
+    "real_name",
     "register_rule",
     "rule_class",
     "rule_names",

@@ -1,6 +1,6 @@
 """What every rule does with Δ [d, f]: read from it, add a write to it, and name it in a file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -30,9 +30,32 @@ class Factors:
         return read(read(keys, self.keys), self.values.mT)
 
 
-def read(keys: Tensor, delta: Tensor | Factors) -> Tensor:
+@dataclass(frozen=True, eq=False)
+class Nonlinear:
+    """One row's Δ, with what its rule's own `read` adds. Only the Δ can be summed or exported."""
+
+    delta: Tensor  # [d, f]
+    more: Callable[[Tensor], Tensor]  # from keys [n, f] to [n, d]
+
+    def dense(self) -> Tensor:
+        return self.delta
+
+    def read(self, keys: Tensor) -> Tensor:
+        linear = read(keys, self.delta)
+        with full_precision(keys.device):
+            return linear + self.more(widen(keys).flatten(0, -2)).view_as(linear)
+
+
+Change = Tensor | Factors | Nonlinear  # what one layer has learned, in any form
+
+
+def dense(delta: Change) -> Tensor:
+    return delta if isinstance(delta, Tensor) else delta.dense()
+
+
+def read(keys: Tensor, delta: Change) -> Tensor:
     """What Δ [..., d, f] adds to the MLP's output for keys [..., n, f], in Δ's precision."""
-    if isinstance(delta, Factors):
+    if not isinstance(delta, Tensor):
         return delta.read(keys)
     with full_precision(keys.device):
         return keys.to(delta.dtype) @ delta.to(keys.device).mT

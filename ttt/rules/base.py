@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ttt.errors import ConfigError
@@ -12,11 +12,13 @@ from ttt.errors import ConfigError
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from ttt.rules.arithmetic import Nonlinear
     from ttt.rules.prior import LayerPrior
 
 State = dict[str, "Tensor"]  # one layer's, for one row; "delta" is Δ [d, f]
 
 NEEDS = ("gradients", "prior")
+READ = "read_"  # begins the keys of a state that `Rule.read` gets, and that are therefore loaded for an answer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +51,11 @@ class Chunk:
     def entropy(self) -> Tensor:
         """[n]: the entropy of each token's prediction, in nats. It comes with the gradients."""
         return self._asked("entropy", "gradients")
+
+    @property
+    def losses(self) -> Tensor:
+        """[n]: the loss of each token's prediction, in nats. It comes with the gradients."""
+        return self._asked("losses", "gradients")
 
     @property
     def prior(self) -> LayerPrior:
@@ -89,6 +96,23 @@ class Rule:
     def write(self, state: State, chunk: Chunk) -> State:
         """The state after `chunk`. It changes nothing that it is given, and always gives the same result."""
         raise NotImplementedError
+
+    def read(self, state: State, keys: Tensor) -> Tensor:
+        """What to add [n, d] to the MLP's output beside Δ's share, for keys [n, f], each by itself.
+
+        Define it for a memory that is not linear. It gets the part of the state whose keys begin with "read_", and is
+        not called for a layer that has none.
+        """
+        raise NotImplementedError
+
+    def in_force(self, state: State) -> Tensor | Nonlinear:
+        """All that a state adds to its layer."""
+        from ttt.rules.arithmetic import Nonlinear
+
+        own = {key: tensor for key, tensor in state.items() if key.startswith(READ)}
+        if not own or type(self).read is Rule.read:
+            return state["delta"]
+        return Nonlinear(state["delta"], partial(self.read, own))
 
     def learned_from(self, chunk: Chunk) -> slice:
         """The chunk's tokens that come after the `skipped` ones."""

@@ -13,8 +13,8 @@ from transformers import LlamaConfig
 
 from ttt.config import TTTConfig
 from ttt.errors import NonFiniteWriteError, RuleError
-from ttt.rules.arithmetic import require_finite
-from ttt.rules.base import Chunk, Rule, State
+from ttt.rules.arithmetic import Nonlinear, require_finite
+from ttt.rules.base import READ, Chunk, Rule, State
 from ttt.rules.prior import LayerPrior, Prior
 from ttt.rules.registry import require_rule
 
@@ -79,7 +79,22 @@ def _checked_state(rule: Rule, method: str, state: Any, chunk: Chunk) -> State:
         raise _broken(rule, f'returned a "delta" of the wrong shape, {list(delta.shape)}. It must be [d, f], {shape}')
     if delta.dtype not in (torch.float32, torch.float64):
         raise _broken(rule, f'returned a "delta" of type {delta.dtype}. It must be float32')
-    return {key: _as_if_loaded(tensor.to(chunk.keys.device)) for key, tensor in state.items()}
+    state = {key: _as_if_loaded(tensor.to(chunk.keys.device)) for key, tensor in state.items()}
+    if method == "write" and isinstance(own := rule.in_force(state), Nonlinear):
+        _check_read(rule, own, state, chunk.keys[-2:])
+    return state
+
+
+def _check_read(rule: Rule, own: Nonlinear, state: State, keys: Tensor) -> None:
+    edits, shape = list(map(_edits, (keys, *state.values()))), (len(keys), len(own.delta))
+    try:
+        found = own.more(keys)
+    except KeyError as error:
+        raise _broken(rule, f'looked for {error} in `read`, which gets only keys that begin with "{READ}"') from error
+    if not isinstance(found, Tensor) or found.shape != shape or not found.isfinite().all():
+        raise _broken(rule, f"must return a finite tensor [n, d] from `read`, here {list(shape)}")
+    if edits != list(map(_edits, (keys, *state.values()))):
+        raise _broken(rule, "changed its inputs in place in `read`. Return a new tensor")
 
 
 def checked_modules(rule: Rule, model_config: Any) -> dict[str, nn.Module]:
@@ -135,10 +150,13 @@ def check_rule(rule: Rule | type[Rule] | TTTConfig | str) -> None:
         for parameter in (parameter for module in modules.values() for parameter in module.parameters()):
             parameter.add_(0.1 * draw(*parameter.shape))  # untrained, they may make every write zero
         for number, n in enumerate([size, size, size, *([] if found.whole_chunks else [3, 1])]):
-            asked = {"gradients": draw(n, d), "entropy": draw(n).abs()} if "gradients" in found.needs else {}
+            asked = {"gradients": draw(n, d), "entropy": draw(n).abs(), "losses": draw(n).abs()}
+            asked = asked if "gradients" in found.needs else {}
             seen = draw(n, f), draw(n, d), draw(n, d), draw(n, d)
             chunk = Chunk(*seen, lr, 1, number * size, {1: 0.5}, weight.clone, modules, asked)
             state = _tried(found, state, chunk, prior)
+    if state and type(found).read is not Rule.read and not isinstance(found.in_force(state), Nonlinear):
+        raise _broken(found, f'defines `read`, which is never called, as no key of its state begins with "{READ}"')
 
 
 def _draw(generator: torch.Generator, *shape: int) -> Tensor:

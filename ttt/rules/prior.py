@@ -46,6 +46,14 @@ class Prior:
             self._derived[key] = damped_inverse(self.keys[layer].to(device), damping) / strength
         return self._derived[key]
 
+    def whitening(self, layer: int, damping: float, device: torch.device) -> Tensor:
+        """(C + damping · mean(diag C) · I)^−½, shared by all who ask."""
+        key = ("whitening", layer, damping, device)
+        if key not in self._derived:
+            spread, axes = torch.linalg.eigh(self.keys[layer].to(device))
+            self._derived[key] = axes * (spread + damping * spread.mean()).clamp(min=1e-20).rsqrt() @ axes.mT
+        return self._derived[key]
+
     def metric(self, layer: int, device: torch.device) -> Tensor:
         """The layer's `value_metric`."""
         key = ("metric", layer, device)
@@ -85,6 +93,10 @@ class LayerPrior:
     def inverse(self, strength: float = 1.0, damping: float = 1.0) -> Tensor:
         """(strength · (C + damping · mean(diag C) · I))⁻¹. It is computed once for each pair of settings."""
         return self.copy("chunk.prior", self.whole.inverse(self.layer, strength, damping, self.device))
+
+    def whitening(self, damping: float = 0.1) -> Tensor:
+        """The symmetric matrix [f, f] that makes typical keys white. It is computed once for each damping."""
+        return self.copy("chunk.prior", self.whole.whitening(self.layer, damping, self.device))
 
     def metric(self) -> Tensor:
         """The damped inverse of G, scaled so that a typical −g M lowers its token's loss by one nat."""

@@ -17,10 +17,12 @@ from ttt.rules.base import NEEDS, Rule
 
 PAPER_RULE = "learned"  # the default, and the rule of a checkpoint in the authors' format
 STOCK_RULE = "ridge"  # what a command gives a model that has no trained fast weights
+BEST_RULE = "slots"  # what the name "best" stands for: the best in docs/results.md
 # Each is in the module of its name, which is imported on first use.
-_BUILT_IN = (PAPER_RULE, STOCK_RULE, "sgd", "delta", "lact", "ntp")
+_BUILT_IN = (PAPER_RULE, STOCK_RULE, BEST_RULE, "sgd", "delta", "lact", "ntp")
 
 Kind = TypeVar("Kind", bound=type[Rule])
+Name = TypeVar("Name")
 _rules: dict[str, type[Rule]] = {}
 _entry_points: set[str] = set()  # those already loaded
 
@@ -35,7 +37,7 @@ def register_rule(name: str) -> Callable[[Kind], Kind]:
 
     def register(kind: Kind) -> Kind:
         require_rule(kind)
-        if name in _BUILT_IN and kind.__module__ != f"ttt.rules.{name}":
+        if real_name(name) in _BUILT_IN and kind.__module__ != f"ttt.rules.{name}":
             raise ConfigError(f"{name!r} is a built-in rule. Register yours under another name.")
         if name in _rules and _rules[name].__qualname__ != kind.__qualname__:
             warnings.warn(f"{kind.__name__} replaces {_rules[name].__name__} as the rule {name!r}.", TTTWarning, 2)
@@ -61,13 +63,18 @@ def require_rule(kind: object) -> None:
         )
 
 
+def real_name(name: Name) -> Name | str:
+    """The rule's own name, which is what is stored, as "best" may come to mean another."""
+    return BEST_RULE if name == "best" else name
+
+
 def rule_class(name: object) -> type[Rule]:
     """A name is only looked up. It never says what to import, as it may come from a store or a checkpoint."""
-    if name in _BUILT_IN and name not in _rules:
+    if (name := real_name(name)) in _BUILT_IN and name not in _rules:
         import_module(f"ttt.rules.{name}")
     elif not isinstance(name, str) or (name not in _rules and name not in rule_names()):
         raise ConfigError(
-            f"`rule` must be one of {', '.join(rule_names())}; got {name!r}. If that rule is in a file or a "
+            f"`rule` must be one of {', '.join(rule_names())}, or best; got {name!r}. If that rule is in a file or a "
             "module, import it first, or pass --plugin."
         )
     return _rules[str(name)]

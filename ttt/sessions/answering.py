@@ -15,7 +15,7 @@ from ttt.modeling.probes import Deltas
 from ttt.prompts import require_fits
 from ttt.reader import Reader
 from ttt.replies import Reply, Request, Row
-from ttt.rules.arithmetic import Factors
+from ttt.rules.arithmetic import Nonlinear, dense
 from ttt.sessions.questions import OWN_WORDS, Answer, Question
 from ttt.tokens import decode, new_text, plain_ids
 
@@ -46,7 +46,7 @@ class Plan:
     unseen: list[Step]  # with `phrase`: recited first, to stand in the prompt
     selected: list[str]  # the writes of those steps
     reads: list[str]
-    read_deltas: Mapping[int, Tensor]  # every step gets these too
+    read_deltas: Deltas  # every step gets these too
     state: str
 
     def deltas(self) -> dict[int, Tensor]:
@@ -56,7 +56,9 @@ class Plan:
     def in_force(self, step: Step) -> Deltas:
         """A step's Δ with the reads'. Factors stay thin, but at the layers that have both."""
         shared = {layer: delta for layer, delta in step.deltas.items() if layer in self.read_deltas}
-        return {**step.deltas, **summed(self.read_deltas, shared)}
+        total, own = summed(self.read_deltas, shared), self.read_deltas.items()
+        more = {layer: replace(each, delta=total[layer]) for layer, each in own if isinstance(each, Nonlinear)}
+        return {**step.deltas, **total, **more}
 
     def log_probabilities(self, answer: list[int]) -> Tensor:
         """Of each of an answer's tokens, at the place where the reply would have had it. Call it inside `own_pass`."""
@@ -74,11 +76,11 @@ class Plan:
         return torch.cat(scores)
 
 
-def summed(dense: Mapping[int, Tensor], other: Deltas) -> dict[int, Tensor]:
+def summed(first: Deltas, other: Deltas) -> dict[int, Tensor]:
     """Two Δs added up, in new tensors."""
-    total = {layer: delta.clone() for layer, delta in dense.items()}
+    total = {layer: dense(delta).clone() for layer, delta in first.items()}
     for layer, delta in other.items():
-        matrix = delta.dense() if isinstance(delta, Factors) else delta
+        matrix = dense(delta)
         total[layer] = total[layer] + matrix.to(total[layer].device) if layer in total else matrix
     return total
 

@@ -13,6 +13,7 @@ from ttt.modeling.parts import layer_device
 from ttt.modeling.patching import patch_of
 from ttt.reader import Mark, Reader
 from ttt.rules import Rule, State
+from ttt.rules.arithmetic import Nonlinear
 from ttt.rules.prior import Prior
 from ttt.sessions.binding import conditions
 from ttt.sessions.residency import Residency
@@ -24,7 +25,7 @@ from ttt.writers import Weights
 
 @dataclass(frozen=True, eq=False)
 class Deltas(Weights):
-    """Only the Δ of the state after the write `id`. That is enough to answer with, but not to go on reading."""
+    """What an answer needs of the state after the write `id`, mostly only Δ. It is not enough to go on reading."""
 
     id: str = CLEAN
 
@@ -78,6 +79,9 @@ class Chain:
         """The weights after a path's chained writes, maybe only as `Deltas`. Nothing is stored."""
         held_ids, held = self._held
         return held if ids == held_ids else self._rebuilt(ids)
+
+    def in_force(self, weights: Weights) -> dict[int, Tensor | Nonlinear]:
+        return weights.in_force(patch_of(self.lm).rule)
 
     def stored(self, id: str) -> Weights | None:
         """The whole state after a write, if it is stored and not compacted."""

@@ -9,11 +9,12 @@ from torch import Tensor
 from ttt.drift import Drift
 from ttt.errors import ConfigError
 from ttt.modeling.parts import base_norm
-from ttt.modeling.patching import own_pass
+from ttt.modeling.patching import own_pass, patch_of
 from ttt.sessions.memory import Memory
 from ttt.sessions.policy import Hook, Policy, PolicyError, Proposal
 from ttt.sessions.questions import Question
 from ttt.storage import Journal
+from ttt.writers import Weights
 
 
 def selected_drift(drift: Drift, memory: Memory) -> float:
@@ -57,15 +58,16 @@ class Guard:
         if not drift <= limit:  # a loss that overflowed is NaN
             self._refuse_drift(proposal, drift, limit)
 
-    def check_chained(self, proposal: Proposal, before: Mapping[int, Tensor], after: Mapping[int, Tensor]) -> None:
+    def check_chained(self, proposal: Proposal, before: Weights, after: Weights) -> None:
         """Both limits are on the session's whole Δ, so small harms cannot add up past them."""
-        policy = self.policy
+        policy, rule = self.policy, patch_of(self._lm).rule
         with own_pass(self._lm):
             if policy.max_delta is not None:
-                self._limit_size(proposal, policy.max_delta, after)
+                self._limit_size(proposal, policy.max_delta, after.deltas)
             if policy.max_drift is not None:
-                drift = self._drift.of(after)
-                if not (drift <= policy.max_drift or drift <= self._drift.of(before)):  # one that lessens it may go in
+                drift = self._drift.of(after.in_force(rule))
+                # A read that lessens the drift may go in.
+                if not (drift <= policy.max_drift or drift <= self._drift.of(before.in_force(rule))):
                     self._refuse_drift(proposal, drift, policy.max_drift)
 
     @cached_property

@@ -86,7 +86,8 @@ class LoadedSession:
             with self.journal.lock():
                 point = self.journal.resolve(point)
                 reads, ids = self.journal.ids("chained", point), self.journal.selectable(point)
-            return Memory(self.lm, self.tokenizer, self.library, ids, reads, self.chain.weights(reads).deltas, point)
+            deltas = self.chain.in_force(self.chain.weights(reads))
+            return Memory(self.lm, self.tokenizer, self.library, ids, reads, deltas, point)
         self.chain.current()  # any replay happens here, outside the lock
         with self.journal.lock():
             (reads, weights), (revision, ids) = self.chain.current(), self._in_force
@@ -94,7 +95,8 @@ class LoadedSession:
                 before, ids = ids, self.journal.selectable()
                 self.release(list(set(before).difference(ids)))
                 self._in_force = self.journal.revision(), ids
-            return Memory(self.lm, self.tokenizer, self.library, ids, reads, weights.deltas, self.journal.point())
+            deltas = self.chain.in_force(weights)
+            return Memory(self.lm, self.tokenizer, self.library, ids, reads, deltas, self.journal.point())
 
     def alone(self, source: Source) -> Memory:
         """A memory of nothing but a write that is not yet stored."""

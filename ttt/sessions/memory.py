@@ -10,6 +10,7 @@ from torch import Tensor
 from ttt.errors import InputError
 from ttt.modeling.parts import output_device
 from ttt.modeling.patching import own_pass
+from ttt.modeling.probes import Deltas
 from ttt.records.passages import split_passages
 from ttt.records.recorder import Recorder
 from ttt.records.resuming import Passage, Stretch
@@ -33,7 +34,7 @@ class Memory:
     library: Library | None = None
     ids: Sequence[str] = ()  # of the records and documents, oldest first
     reads: Sequence[str] = ()
-    read_deltas: Mapping[int, Tensor] = field(default_factory=dict)
+    read_deltas: Deltas = field(default_factory=dict)
     point: str = CLEAN
 
     @classmethod

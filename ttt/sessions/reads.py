@@ -47,7 +47,7 @@ class SessionStream(ChainStream):
     def commit_screened(self, proposal: Proposal) -> Write:
         """The rest of `commit`, for a text that the guard has screened and does not quarantine."""
         weights = self.final_weights()
-        self._guard.check_chained(proposal, self._start.weights.deltas, weights.deltas)
+        self._guard.check_chained(proposal, self._start.weights, weights)
         details = {"text": proposal.text if self._keep_text else None, "source": proposal.source}
         write = self._chain.append(self._ids(), weights, self._after, self.window, **details)
         self._after = [*self._after, write.id]

@@ -122,7 +122,7 @@ class Session(SessionHistory):
             with suppress(StaleError), self.loaded.running():
                 after, before = chain.current()
                 weights = chain.replay(before, found.id)
-                self._guard.check_chained(proposal, before.deltas, weights.deltas)
+                self._guard.check_chained(proposal, before, weights)
                 return chain.approve(found.id, weights, after)
 
     def ask(

@@ -8,13 +8,14 @@ from typing import Any
 
 from ttt.errors import ConfigError, InputError
 from ttt.io.text import normalised
+from ttt.rules.base import READ
 from ttt.sessions.policy import Policy
 from ttt.sessions.receipts import Found, Receipt, erase_copies, find
 from ttt.sessions.residency import release_everywhere
 from ttt.storage import NOW, Compacted, Journal, Point, Refusal, Snapshot, Tombstone, Write
 
 MAX_WRITE_CHARACTERS = 4_000_000
-DELTAS = ("delta.[0-9]*",)  # all that an answer needs of a read's state
+DELTAS = ("delta.[0-9]*", f"{READ}*")  # all that an answer needs of a read's state
 
 Erasable = str | Write | Refusal | Found | Iterable[str | Write | Refusal]
 
