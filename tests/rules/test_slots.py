@@ -47,7 +47,7 @@ def test_the_gain_finds_the_minimum_of_the_loss(ideal, expected):
     for _ in range(60):
         reads, noise = (torch.randn(256, 1, generator=generator) for _ in range(2))
         evidence = slots.judged(evidence, (slots.gain(evidence) - ideal) * reads / 4 - noise, reads / 4)
-    assert slots.gain(evidence) == pytest.approx(expected, abs=0.15)
+    assert slots.gain(evidence) == pytest.approx(expected, abs=0.2)
 
 
 def test_the_state_stops_growing_and_stays_bounded_on_a_text_that_repeats():

@@ -133,6 +133,6 @@ def judged(evidence: Tensor, gradients: Tensor, reads: Tensor) -> Tensor:
 
 
 def gain(evidence: Tensor) -> Tensor:
-    """The mean of the Newton steps and of a first guess, less half its standard error. It is 0 where reads do harm."""
-    curvature, weighted = evidence[0] + 1, evidence[1] + 1.5
-    return (weighted / curvature - 0.5 * curvature.rsqrt()).clamp(0, 2)
+    """The mean of the Newton steps and of a first guess, less its standard error: 1 at first, 0 if reads harm."""
+    curvature, weighted = evidence[0] + 1, evidence[1] + 2
+    return (weighted / curvature - curvature.rsqrt()).clamp(0, 3)
