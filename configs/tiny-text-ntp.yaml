@@ -2,3 +2,4 @@
 extends: tiny-text.yaml
 fast_weights:
   rule: ntp
+  target: null

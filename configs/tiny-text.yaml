@@ -8,6 +8,7 @@ fast_weights:
   layers: [1]
   chunk: 64
   lr: 0.3
+  target: input_embed
 data:
   length: 2048
   sources: [books]

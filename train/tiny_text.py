@@ -41,8 +41,8 @@ def main(overrides: list[str]) -> None:
     curves: dict[tuple[str, int], list[float]] = {}
     for name, file in RECIPES.items():
         for seed in SEEDS:
-            recipe = read_recipe(CONFIGS / f"{file}.yaml", [*overrides, f"seed={seed}"])
-            model = ttt.load(checkpoint := train(recipe, resume=True)["checkpoint"])
+            recipe = read_recipe(CONFIGS / f"{file}.yaml", [*overrides, f"seed={seed}", "resume=true"])
+            model = ttt.load(checkpoint := train(recipe)["checkpoint"])
             ids = ttt.encode(ttt.load_tokenizer(checkpoint), read_text(Path(recipe.data.held_out[0].name), None))
             curves[name, seed] = curve(model, ids)
             if ttt.is_patched(model):

@@ -64,7 +64,7 @@ def test_newton_schulz_keeps_the_singular_vectors_and_evens_the_values():
     left, spread, right = torch.linalg.svd(chunk_of(0).weight, full_matrices=False)
     found = left.T @ orthogonalised(left * torch.logspace(1, -1, len(spread)) @ right) @ right.T
     assert_match(found, found.diagonal().diag())
-    assert 0.65 < found.diagonal().min() and found.diagonal().max() < 1.25
+    assert found.diagonal().min() > 0.65 and found.diagonal().max() < 1.25
 
 
 def test_lact_steps_along_its_momentum_and_keeps_each_rows_norm():

@@ -93,7 +93,8 @@ def test_a_session_answers_with_the_slots_also_when_compacted_and_forgets_them_e
         patch.setattr(slots.Slots, "read", ttt.Rule.read)
         assert abs(score(opened("mira")) - both) > 0.01
     session.compact()
-    assert score(session := opened("mira")) == both
+    session = opened("mira")
+    assert score(session) == both
     assert {write.status for write in ttt.verify_replay(session).writes} == {"identical"}
     with pytest.warns(ttt.TTTWarning, match="no matrix can hold"):
         ttt.export_adapter(session, tmp_path.with_name(f"{tmp_path.name}-adapter"), samples=0)

@@ -134,7 +134,7 @@ class Answerer:
         replies = iter(generate(self.lm, self.prompter.tokenizer, requests, **how))
         for prompt, fits in zip(prompts, fit, strict=True):
             reply = next(replies) if fits else None
-            yield reply and self._reply(reply.ids, len(prompt.ids), prompt.passages, reply.finish_reason)
+            yield self._reply(reply.ids, len(prompt.ids), prompt.passages, reply.finish_reason) if reply else None
 
     def _after(self, start: tuple[int, ...]) -> Any:
         """What the model keeps of the start that several prompts share."""
@@ -167,7 +167,10 @@ class Answerer:
         ]
         answers = iter(answer_all([memory.plan(question) for question in questions]))
         for said in (next(answers) if fits else None for fits in fit):
-            yield said and self._reply(said.token_ids, said.usage["prompt_tokens"], said.recalled, said.finish_reason)
+            if said is None:
+                yield None
+            else:
+                yield self._reply(said.token_ids, said.usage["prompt_tokens"], said.recalled, said.finish_reason)
 
     def _reply(self, ids: list[int], prompt_tokens: int, recalled: Sequence[str], finish: Finish) -> Reply:
         text, recites = self.prompter.text(ids), self._arm.memory and recalled and not self._arm.phrase

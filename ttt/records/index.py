@@ -81,7 +81,7 @@ class Index:
         return np.einsum("ij,j->i", self._embeddings.view().reshape(len(self), self._width), query.numpy())
 
     def has_embedding(self) -> NDArray[np.bool_]:
-        return self._embeddings.view().reshape(len(self), self._width)[:, :2].any(1)
+        return np.logical_or.reduce(self._embeddings.view().reshape(len(self), self._width)[:, :2] != 0, 1)
 
     def counts(self, terms: Sequence[str]) -> NDArray[np.float32]:
         """How often each of these distinct terms stands in each passage: [terms, passages]."""

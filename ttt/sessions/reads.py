@@ -30,13 +30,10 @@ class SessionStream(ChainStream):
 
     def commit(self, *, source: str | None = None) -> Write:
         """Keep what was read as one chained write. The stream then starts afresh from the new Δ."""
-        return self.commit_as(None, require_source(source))
-
-    def commit_as(self, text: str | None, source: str | None) -> Write:
-        """`commit`, with the text as its author gave it in place of the decoded ids."""
+        source = require_source(source)
         with self._running():
             require_writable(self._lm, len(ids := self._ids()))
-        text = decode(self._tokenizer, ids.tolist()) if text is None else text
+        text = decode(self._tokenizer, ids.tolist())
         proposal = Proposal(self._chain.journal.name, "chained", text, source, len(ids))
         if not self._guard.screen(proposal, self._keep_text):
             return self.commit_screened(proposal)
