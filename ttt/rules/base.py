@@ -114,6 +114,10 @@ class Rule:
             return state["delta"]
         return Nonlinear(state["delta"], partial(self.read, own))
 
+    def require_share(self, option: str) -> None:
+        if not 0 <= (value := getattr(self, option)) <= 1:
+            raise ConfigError(f"The option `{option}` of the rule {self.name!r} must be from 0 to 1; got {value!r}.")
+
     def learned_from(self, chunk: Chunk) -> slice:
         """The chunk's tokens that come after the `skipped` ones."""
         return slice(max(self.skipped - chunk.position, 0), None)

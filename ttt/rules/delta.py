@@ -20,8 +20,11 @@ class Delta(Rule):
     beta: float = 0.01  # how much of what a key read before is replaced, from 0 to 1
 
     needs = ("gradients",)
-    default_lr = 100.0
+    default_lr = 1.0
     skipped = SKIPPED
+
+    def __post_init__(self) -> None:
+        self.require_share("beta")
 
     def write(self, state: State, chunk: Chunk) -> State:
         own = self.learned_from(chunk)

@@ -23,8 +23,11 @@ class Lact(Rule):
     momentum: float = 0.5
 
     needs = ("gradients",)
-    default_lr = 0.05
+    default_lr = 0.03
     skipped = SKIPPED
+
+    def __post_init__(self) -> None:
+        self.require_share("momentum")
 
     def state_size(self, hidden: int, intermediate: int) -> int:
         return 2 * hidden * intermediate

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ttt.errors import ConfigError
 from ttt.rules.arithmetic import add, with_row_norms
 from ttt.rules.base import Chunk, Rule, State
 from ttt.rules.learned import Projection
@@ -29,15 +30,18 @@ class Ntp(Rule):
     whole_chunks = True
 
     def modules(self, model_config: Any) -> dict[str, nn.Module]:
-        return {"proj": Projection(model_config.hidden_size, 0.0)}  # so a freshly patched model equals the stock one
+        return {"proj": Projection(model_config.hidden_size, 0.0)}  # from zero, only the solve changes the model
 
     def why_idle(self, modules: Mapping[str, nn.Module]) -> str | None:
-        return None if any(p.any() for p in modules["proj"].parameters()) else "`ttt_proj` is still zero"
+        is_idle = not self.solve and not any(p.any() for p in modules["proj"].parameters())
+        return "`ttt_proj` is still zero" if is_idle else None
 
     def state_size(self, hidden: int, intermediate: int) -> int:
         return (hidden + self.solve * (hidden + intermediate)) * intermediate
 
     def write(self, state: State, chunk: Chunk) -> State:
+        if len(chunk.keys) < 2:
+            raise ConfigError("The ntp rule pairs each token with the next in its chunk. Give a `chunk` of 2 or more.")
         keys, values, weight = chunk.keys[:-1], chunk.modules["proj"](chunk.inputs[1:]), chunk.weight
         if not self.solve:
             return {"delta": with_row_norms(state["delta"] + chunk.lr * values.mT @ keys, weight)}

@@ -56,6 +56,8 @@ def require_rule(kind: object) -> None:
         raise ConfigError(f"{kind!r} is not a rule. Subclass `ttt.Rule`, and define `write(self, state, chunk)`.")
     if isinstance(kind.needs, str) or not set(kind.needs) <= set(NEEDS):
         raise ConfigError(f"`needs` of {kind.__name__} must be a tuple of any of {NEEDS}; got {kind.needs!r}.")
+    if kind.has_modules() and kind.read is not Rule.read:
+        raise ConfigError(f"{kind.__name__} has modules, and such a rule is read through Δ alone. Remove its `read`.")
     if kind.needs and kind.has_modules():
         raise ConfigError(
             f"{kind.__name__} has modules, so it writes inside each forward pass, where there are no gradients and "

@@ -17,12 +17,15 @@ _EPSILON = 0.1  # as a share of the mean root mean square
 @register_rule("sgd")
 @dataclass(frozen=True)
 class Sgd(Rule):
-    rms: bool = False  # divide each weight's step by the root mean square of its gradient
+    rms: bool = True  # divide each weight's step by the root mean square of its gradient. Without it, try lr 1e-4.
     decay: float = 0.02  # the share of Δ that each write removes
 
     needs = ("gradients", "prior")
-    default_lr = 1e-3
+    default_lr = 6e-3
     skipped = SKIPPED
+
+    def __post_init__(self) -> None:
+        self.require_share("decay")
 
     def write(self, state: State, chunk: Chunk) -> State:
         own = self.learned_from(chunk)
