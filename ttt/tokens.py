@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ttt.errors import InputError
 # A tokenizer keeps a call's options on itself, so threads take turns.
 _lock = threading.RLock()
 
+_DAY = datetime(2024, 7, 26)  # the default of LLaMA-3's template
 _BREAK = "\U0010fffe"  # a noncharacter, which no text holds
 AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}  # text that spells a special token stays text
 
@@ -78,6 +80,14 @@ def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]], **options: A
     for number, part in enumerate(special.split(text)):  # the template's own special tokens are at the odd places
         ids += [tokenizer.convert_tokens_to_ids(part)] if number % 2 else plain_ids(tokenizer, part.replace(_BREAK, ""))
     return torch.tensor(ids)
+
+
+def undated(tokenizer: Any) -> dict[str, str]:
+    """Options with which a chat template gives the same text on any day. LLaMA-3.2's and SmolLM3's tell the date."""
+    template = re.sub(
+        r"""strftime_now\((['"])(.*?)\1\)""", lambda call: repr(_DAY.strftime(call[2])), tokenizer.get_chat_template()
+    )
+    return {"chat_template": template, "date_string": "26 Jul 2024"}
 
 
 def checked_ids(ids: Any, vocabulary: int) -> Tensor:

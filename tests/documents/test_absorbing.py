@@ -124,3 +124,9 @@ def test_every_sentence_is_a_reply_and_the_probes_stay_few(text):
     found = list(probes(text))
     assert found[0][1] == text and len(found) >= 2
     assert sum(len(question + reply) for question, reply in found) < 4 * len(text) + 20
+
+
+def test_a_template_that_tells_the_date_always_tells_the_same():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = '{{ strftime_now("%d %B %Y") }}' + tokenizer.chat_template
+    assert tokenizer.decode(Template(tokenizer).before).startswith("26 July 2024<turn>")

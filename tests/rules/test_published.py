@@ -35,6 +35,12 @@ def test_the_other_forms_keep_it_too(name, option):
     ttt.check_rule(ttt.TTTConfig(name, options={option: True}))
 
 
+@pytest.mark.parametrize(("name", "option"), [("sgd", "decay"), ("delta", "beta"), ("lact", "momentum")])
+def test_a_share_is_from_0_to_1(name, option):
+    with pytest.raises(ttt.ConfigError, match=f"`{option}`.* from 0 to 1"):
+        ttt.TTTConfig(name, options={option: 5})
+
+
 def test_sgd_is_a_step_of_torchs_optimiser_on_the_weight():
     model, ids = stock(), tokens(9)
     weight = model.model.layers[2].mlp.down_proj.weight

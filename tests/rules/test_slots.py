@@ -107,6 +107,16 @@ def test_a_session_answers_with_the_slots_also_when_compacted_and_forgets_them_e
     assert together[0].text == session.complete("And a", max_new_tokens=6).text
 
 
+def test_a_read_that_keeps_no_text_says_that_the_slots_hold_it(tmp_path):
+    with pytest.warns(ttt.TTTWarning, match="word for word"):
+        ttt.Store(tmp_path).session("mira", best(), byte_tokenizer()).read(TEXTS[0], keep_text=False)
+
+
+def test_a_trained_rule_with_a_read_is_refused():
+    with pytest.raises(ttt.ConfigError, match="Remove its `read`"):
+        ttt.check_rule(type("Both", (slots.Slots,), {"needs": (), "modules": lambda self, config: {}}))
+
+
 @pytest.mark.parametrize(
     ("key", "read", "fault"),
     [

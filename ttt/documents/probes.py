@@ -8,7 +8,7 @@ from typing import Any
 
 from ttt.prompts import Message, chat_ids
 from ttt.records.spans import split_spans
-from ttt.tokens import encode_chat, plain_ids
+from ttt.tokens import encode_chat, plain_ids, undated
 
 _SHORT = 30  # characters: a shorter sentence joins the next
 _STRIDE = 8  # words
@@ -39,9 +39,10 @@ class Template:
 def _prompt(tokenizer: Any, question: str, history: list[Message]) -> list[int]:
     if not tokenizer.chat_template:
         return chat_ids(tokenizer, question, history)
-    # LLaMA-3.2's template would put in today's date, and tomorrow's replay would give another Δ.
     turns = [*history, {"role": "user", "content": question}]
-    return encode_chat(tokenizer, turns, enable_thinking=False, date_string="26 Jul 2024").tolist()
+    return encode_chat(
+        tokenizer, turns, enable_thinking=False, **undated(tokenizer)
+    ).tolist()  # a replay is on another day
 
 
 def _shared(one: list[int], other: list[int]) -> list[int]:

@@ -9,10 +9,9 @@ from typing import Any
 from ttt.errors import ConfigError
 from ttt.prompts import plain_prompt_ids
 from ttt.sessions.questions import with_passages
-from ttt.tokens import tokenize
+from ttt.tokens import tokenize, undated
 
 _THINKING_TAGS = ("<think>", "</think>")
-_DATE = "26 Jul 2024"  # LLaMA-3.1's. Later templates would put today's in every prompt.
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class Prompter:
         return plain_prompt_ids(self.tokenizer, text) if query.plain else self.ids(text, self.prefix(query))
 
     def _templated(self, text: str, thinking: bool) -> str:
-        turns, options = [{"role": "user", "content": text}], {"enable_thinking": thinking, "date_string": _DATE}
+        turns, options = [{"role": "user", "content": text}], {"enable_thinking": thinking} | undated(self.tokenizer)
         return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
 
 

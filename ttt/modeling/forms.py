@@ -45,7 +45,7 @@ class Plain:
         reads = []
         for index, chunk_keys in enumerate(widen(keys).split(self.size)):
             zeros = chunk_keys.new_zeros(len(chunk_keys), values.shape[2] // 3)
-            reads.append(zeros if state is None else read(chunk_keys, self.rule.in_force(state)))
+            reads.append(zeros if state is None else read(chunk_keys, state["delta"]))
             if index < len(values):
                 inputs, outputs, embeddings = widen(values[index]).chunk(3, -1)
                 seen = chunk_keys, inputs, outputs + reads[-1], embeddings

@@ -1,13 +1,15 @@
 """A stream that starts from a session's reads, and can be kept as the next one."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ttt.errors import InputError
+from ttt.errors import InputError, TTTWarning
 from ttt.modeling.patching import patch_of
 from ttt.reader import Mark
+from ttt.rules.arithmetic import Nonlinear
 from ttt.sessions.chain import Chain, ChainStream
 from ttt.sessions.guard import Guard
 from ttt.sessions.policy import Proposal
@@ -45,6 +47,9 @@ class SessionStream(ChainStream):
         """The rest of `commit`, for a text that the guard has screened and does not quarantine."""
         weights = self.final_weights()
         self._guard.check_chained(proposal, self._start.weights, weights)
+        if not self._keep_text and any(isinstance(each, Nonlinear) for each in self._chain.in_force(weights).values()):
+            message = "The text is not kept, but this rule stores more than Δ, which can give it away word for word."
+            warnings.warn(f"{message} The ridge rule keeps no such record.", TTTWarning, stacklevel=3)
         details = {"text": proposal.text if self._keep_text else None, "source": proposal.source}
         write = self._chain.append(self._ids(), weights, self._after, self.window, **details)
         self._after = [*self._after, write.id]
