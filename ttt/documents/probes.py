@@ -42,7 +42,7 @@ def _prompt(tokenizer: Any, question: str, history: list[Message]) -> list[int]:
     turns = [*history, {"role": "user", "content": question}]
     return encode_chat(
         tokenizer, turns, enable_thinking=False, **undated(tokenizer)
-    ).tolist()  # a replay is on another day
+    ).tolist()
 
 
 def _shared(one: list[int], other: list[int]) -> list[int]:
