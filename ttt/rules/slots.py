@@ -26,7 +26,8 @@ _RECENT_SHARE, _RECENT_BIAS = 0.2, -4.0  # for Δ and the slots: attention still
 _SHARPNESS, _THRESHOLD = 17.0, 0.48  # a slot's weight is exp(sharpness · depth · (cosine − threshold))
 _LIFT = 0.3  # for each nat of a slot's loss: a faint match is enough to raise a token that was unlikely
 _CARRIED = 0.6  # the share of what a token read that its own slot keeps. Below 1, values stay bounded.
-_EVIDENCE_TOKENS = 8192  # over how many tokens a gain is judged
+_EVIDENCE_TOKENS = 16384  # over how many tokens a gain is judged
+_FIRST_GUESS = 1.5  # its weight, about that of a few chunks
 
 
 @register_rule("slots")
@@ -37,7 +38,6 @@ class Slots(Rule):
     forgetting: float = 6e-5
 
     needs = ("gradients", "prior")
-    exact_gradients = False
     skipped = SKIPPED
 
     def __post_init__(self) -> None:
@@ -50,8 +50,8 @@ class Slots(Rule):
         return (3 * hidden + 2 * intermediate) * intermediate + self.slots * (hidden + intermediate)
 
     def sources(self, depths: Mapping[int, float]) -> dict[int, int]:
-        """The lowest third of a model adds little, and is spared if other layers are adapted."""
-        return {layer: layer for layer, depth in depths.items() if depth >= 1 / 3} or super().sources(depths)
+        """The lowest sixth of a model adds little, and is spared if other layers are adapted."""
+        return {layer: layer for layer, depth in depths.items() if depth >= 1 / 6} or super().sources(depths)
 
     def start(self, chunk: Chunk) -> State:
         zero, no_evidence = super().start(chunk)["delta"].float(), chunk.keys.new_zeros(2).float()
@@ -94,7 +94,7 @@ class Slots(Rule):
             return state
 
         features, lifts = _features(state, keys), _LIFT * losses[:, None]
-        found, strength = _found(state, features), 1.3 * chunk.lr * min(max(depth / 0.8, 0.6), 1) ** 4
+        found, strength = _found(state, features), 1.1 * chunk.lr * min(max(depth / 0.8, 0.6), 1) ** 1.5
         values = strength * evened * (entropy[:, None] / 3) ** 0.25 + _CARRIED * (-lifts).exp() * found
         new = {"read_keys": features, "read_values": values, "read_lifts": lifts[:, 0]}
         state |= {key: torch.cat([state[key], rows])[-self.slots :] for key, rows in new.items()}
@@ -102,7 +102,7 @@ class Slots(Rule):
         return state | {"read_biases": biases, "read_evidence": judged(state["read_evidence"], gradients, found)}
 
     def read(self, state: State, keys: Tensor) -> Tensor:
-        return gain(state["read_evidence"]) * _found(state, _features(state, keys.float()))
+        return gain(state["read_evidence"]) * _found(state, _features(state, keys.detach().float()))  # √ has no slope at 0
 
     def _initial(self, chunk: Chunk) -> Tensor:
         return chunk.prior.inverse(self.prior_strength * chunk.keys.shape[1])
@@ -133,6 +133,5 @@ def judged(evidence: Tensor, gradients: Tensor, reads: Tensor) -> Tensor:
 
 
 def gain(evidence: Tensor) -> Tensor:
-    """The mean of the Newton steps and of a first guess, less its standard error: 1 at first, 0 if reads harm."""
-    curvature, weighted = evidence[0] + 1, evidence[1] + 2
-    return (weighted / curvature - curvature.rsqrt()).clamp(0, 3)
+    """The mean of the Newton steps, each weighted by its curvature, and of a first guess of 1."""
+    return ((evidence[1] + _FIRST_GUESS) / (evidence[0] + _FIRST_GUESS)).clamp(0, 3)
