@@ -15,12 +15,12 @@ data:
   held_out: [books/news-from-nowhere.txt]
   held_out_rows: 32
 
-steps: 600
+steps: 500
 batch_size: 2
 micro_batch_size: 2
 learning_rate: 4e-3
 warmup: 0.05
 precision: fp32
 log_every: 50
-eval_every: 300
-save_every: 300
+eval_every: 250
+save_every: 250

@@ -40,9 +40,7 @@ def _prompt(tokenizer: Any, question: str, history: list[Message]) -> list[int]:
     if not tokenizer.chat_template:
         return chat_ids(tokenizer, question, history)
     turns = [*history, {"role": "user", "content": question}]
-    return encode_chat(
-        tokenizer, turns, enable_thinking=False, **undated(tokenizer)
-    ).tolist()
+    return encode_chat(tokenizer, turns, enable_thinking=False, **undated(tokenizer)).tolist()
 
 
 def _shared(one: list[int], other: list[int]) -> list[int]:

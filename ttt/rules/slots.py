@@ -8,6 +8,7 @@ cache (Grave et al., arXiv 1612.04426), but adds to the MLP's output in place of
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,17 @@ _EVIDENCE_TOKENS = 16384  # over how many tokens a gain is judged
 _FIRST_GUESS = 1.5  # its weight, about that of a few chunks
 
 
+class _Tokens(NamedTuple):
+    """Those of a chunk that are written."""
+
+    keys: Tensor
+    gradients: Tensor
+    losses: Tensor
+    entropy: Tensor
+    steps: Tensor  # the whitened negative gradients
+    evened: Tensor  # the same, with sizes nearer to 1
+
+
 @register_rule("slots")
 @dataclass(frozen=True)
 class Slots(Rule):
@@ -42,9 +54,7 @@ class Slots(Rule):
 
     def __post_init__(self) -> None:
         if not isinstance(self.slots, int) or self.slots < 1 or self.prior_strength <= 0 or self.forgetting < 0:
-            raise ConfigError(
-                f"Give a whole `slots` and a `prior_strength` above 0, and `forgetting` from 0; got {self}."
-            )
+            raise ConfigError(f"`slots` (whole) and `prior_strength` must be above 0, `forgetting` not below: {self}.")
 
     def state_size(self, hidden: int, intermediate: int) -> int:
         return (3 * hidden + 2 * intermediate) * intermediate + self.slots * (hidden + intermediate)
@@ -56,53 +66,48 @@ class Slots(Rule):
     def start(self, chunk: Chunk) -> State:
         zero, no_evidence = super().start(chunk)["delta"].float(), chunk.keys.new_zeros(2).float()
         state = {"delta": zero, "older": zero, "recent": zero, "inverse": self._initial(chunk), "evidence": no_evidence}
-        if chunk.layer not in sorted(chunk.depths)[-2:]:
-            return state
-        empty = {
-            "read_keys": zero[:0],
-            "read_values": zero.mT[:0],
-            "read_lifts": zero[0, :0],
-            "read_biases": zero[0, :0],
-        }
-        scales = {"read_whitening": chunk.prior.whitening(), "read_evidence": no_evidence}
-        return (
-            state
-            | empty
-            | scales
-            | {"read_sharpness": zero.new_tensor(_SHARPNESS * max(chunk.depths[chunk.layer], 0.5))}
-        )
+        if chunk.layer in sorted(chunk.depths)[-2:]:
+            state["read_keys"], state["read_values"] = zero[:0], zero.mT[:0]
+            state["read_lifts"] = state["read_biases"] = zero[0, :0]
+            state["read_whitening"], state["read_evidence"] = chunk.prior.whitening(), no_evidence
+            state["read_sharpness"] = zero.new_tensor(_SHARPNESS * max(chunk.depths[chunk.layer], 0.5))
+        return state
 
     def write(self, state: State, chunk: Chunk) -> State:
-        own = self.learned_from(chunk)
-        keys, gradients, losses, entropy = (
-            t[own].float() for t in (chunk.keys, chunk.gradients, chunk.losses, chunk.entropy)
-        )
+        own, parts = self.learned_from(chunk), (chunk.keys, chunk.gradients, chunk.losses, chunk.entropy)
+        keys, gradients, losses, entropy = (part[own].float() for part in parts)
         if not len(keys):
             return state
-        depth, steps = chunk.depths[chunk.layer], -gradients @ chunk.prior.metric()
+        steps = -gradients @ chunk.prior.metric()
         evened = steps / (1e-3 - (steps * gradients).sum(1, keepdim=True)) ** _EVENNESS
+        tokens = _Tokens(keys, gradients, losses, entropy, steps, evened)
+        slots = self._written_slots(state, chunk, tokens) if "read_keys" in state else {}
+        return state | self._written_delta(state, chunk, tokens) | slots
 
+    def read(self, state: State, keys: Tensor) -> Tensor:
+        features = _features(state, keys.detach().float())  # no backward pass goes through its square root
+        return gain(state["read_evidence"]) * _found(state, features)
+
+    def _written_delta(self, state: State, chunk: Chunk, tokens: _Tokens) -> State:
+        keys, gradients, losses, entropy, steps, evened = tokens
         rate = _RATE * layer_rates(list(chunk.depths.values()), chunk.lr)[list(chunk.depths).index(chunk.layer)]
-        values = rate * emphasis(entropy, depth)[:, None] * (steps + evened * (losses[:, None] / 3) ** 0.7) / 2
+        rates = rate * emphasis(entropy, chunk.depths[chunk.layer])[:, None]
         evidence = judged(state["evidence"], gradients, keys @ (state["older"] + _RECENT_SHARE * state["recent"]).mT)
         kept = math.exp(-self.forgetting * len(chunk.keys))
         older, inverse = fade(state["older"] + state["recent"], state["inverse"], self._initial(chunk), kept)
-        recent, inverse = solve(keys, values, inverse)
+        recent, inverse = solve(keys, rates * (steps + evened * (losses[:, None] / 3) ** 0.7) / 2, inverse)
         delta = gain(evidence) * (older + _RECENT_SHARE * recent)
-        state = state | {"delta": delta, "older": older, "recent": recent, "inverse": inverse, "evidence": evidence}
-        if "read_keys" not in state:
-            return state
+        return {"delta": delta, "older": older, "recent": recent, "inverse": inverse, "evidence": evidence}
 
-        features, lifts = _features(state, keys), _LIFT * losses[:, None]
-        found, strength = _found(state, features), 1.1 * chunk.lr * min(max(depth / 0.8, 0.6), 1) ** 1.5
-        values = strength * evened * (entropy[:, None] / 3) ** 0.25 + _CARRIED * (-lifts).exp() * found
+    def _written_slots(self, state: State, chunk: Chunk, tokens: _Tokens) -> State:
+        features, lifts = _features(state, tokens.keys), _LIFT * tokens.losses[:, None]
+        found = _found(state, features)
+        strength = 1.1 * chunk.lr * min(max(chunk.depths[chunk.layer] / 0.8, 0.6), 1) ** 1.5
+        values = strength * tokens.evened * (tokens.entropy[:, None] / 3) ** 0.25 + _CARRIED * (-lifts).exp() * found
         new = {"read_keys": features, "read_values": values, "read_lifts": lifts[:, 0]}
-        state |= {key: torch.cat([state[key], rows])[-self.slots :] for key, rows in new.items()}
-        biases = F.pad(torch.full_like(losses, _RECENT_BIAS), (len(state["read_keys"]) - len(keys), 0))
-        return state | {"read_biases": biases, "read_evidence": judged(state["read_evidence"], gradients, found)}
-
-    def read(self, state: State, keys: Tensor) -> Tensor:
-        return gain(state["read_evidence"]) * _found(state, _features(state, keys.detach().float()))  # √ has no slope at 0
+        kept = {key: torch.cat([state[key], rows])[-self.slots :] for key, rows in new.items()}
+        biases = F.pad(torch.full_like(tokens.losses, _RECENT_BIAS), (len(kept["read_keys"]) - len(found), 0))
+        return kept | {"read_biases": biases, "read_evidence": judged(state["read_evidence"], tokens.gradients, found)}
 
     def _initial(self, chunk: Chunk) -> Tensor:
         return chunk.prior.inverse(self.prior_strength * chunk.keys.shape[1])
