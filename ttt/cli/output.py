@@ -58,7 +58,8 @@ def print_table(headers: list[str], rows: list[list[str]], *, text_columns: int 
         table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    out.print(table)
+    # A log or a pipe has no width of its own, and at the usual 80 columns a wide table would break inside words.
+    (out if out.is_terminal else Console(markup=False, emoji=False, highlight=False, width=240)).print(table)
 
 
 def progress_bar() -> Progress:
