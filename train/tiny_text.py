@@ -21,8 +21,8 @@ from ttt.io.text import read_text
 from ttt.training import read_recipe, train
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-RECIPES = {"baseline": "tiny-text-baseline", "learned": "tiny-text", "ntp": "tiny-text-ntp"}
-SEEDS, CONTEXTS, BLOCK, BLOCKS = (0, 1), (64, 192, 448, 960, 1792), 256, 48
+RECIPES = {"learned": "tiny-text", "baseline": "tiny-text-baseline", "ntp": "tiny-text-ntp"}
+SEEDS, CONTEXTS, BLOCK, BLOCKS = (0, 1), (64, 128, 256, 512, 896), 128, 64
 
 
 @torch.no_grad()
@@ -31,7 +31,7 @@ def curve(model: Any, ids: Tensor) -> list[float]:
     starts = torch.linspace(max(CONTEXTS), len(ids) - BLOCK, BLOCKS).long().tolist()
 
     def loss(row: Tensor) -> float:
-        logits = model(row[None, :-1].to(model.device), use_cache=False).logits[0, -BLOCK:]
+        logits = model(row[None, :-1].to(model.device), use_cache=False, logits_to_keep=BLOCK).logits[0]
         return F.cross_entropy(logits.cpu(), row[-BLOCK:]).item()
 
     return [sum(loss(ids[start - context : start + BLOCK]) for start in starts) / BLOCKS for context in CONTEXTS]
@@ -52,9 +52,9 @@ def main(overrides: list[str]) -> None:
     print_table(["model", "seed", *(f"{context:,}" for context in CONTEXTS)], rows)
     axes = (figure := new_figure(4.5)).subplots()
     for (name, seed), losses in curves.items():
-        colour, style = COLOURS[1 + list(RECIPES).index(name.partition(",")[0])], ".--" if "," in name else ".-"
+        colour, style = COLOURS[list(RECIPES).index(name.partition(",")[0])], ".--" if "," in name else ".-"
         axes.plot(CONTEXTS, losses, style, color=colour, label=None if seed else name)
-    axes.set(xscale="log", xlabel="context before the block (bytes)", ylabel="held-out loss (nats per byte)")
+    axes.set(xscale="log", xlabel="context before the block (tokens)", ylabel="held-out loss (nats per token)")
     axes.set_xticks(CONTEXTS, map(str, CONTEXTS))
     axes.minorticks_off()
     figure.legend(loc="outside right center", frameon=False)

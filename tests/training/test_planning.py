@@ -47,7 +47,7 @@ def test_the_estimate_is_near_what_torchs_memory_tracker_finds(name, length):
 def test_every_recipe_passes_a_dry_run(offline, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (books := tmp_path / "books").mkdir()  # in place of those that `ttt eval books` fetches
-    for title in ("katrine", "news-from-nowhere"):
+    for title in ("great-expectations", "katrine", "log-school-house", "news-from-nowhere", "voyage-of-the-beagle"):
         (books / f"{title}.txt").write_text(f"This is {title}. " * 1000)
     plan = dry_run(recipe := read_recipe(ROOT / "configs" / f"{name}.yaml"))
     assert plan["ranks"] == (recipe.ranks or 1)

@@ -104,7 +104,7 @@ class PretrainedParts:
         yield streams.learning_decoding(timer, self.lm, self._ids(1024), 100) | {"at_most": 1.1}
 
     def remember(self) -> Iterator[Row]:
-        yield from _at_most(self._sessions.remember(2048 // self.scale, 3), 5, 1 / 8)
+        yield from _at_most(self._sessions.remember(2048 // self.scale, 3), 5, 0.08)
 
     def batch(self) -> Iterator[Row]:
         yield self._sessions.batch(8, 2) | {"at_least": 3}
