@@ -3,7 +3,7 @@
 mode: scratch
 model:
   architecture: ../models/tiny-text.json
-  tokenizer: HuggingFaceTB/SmolLM2-135M  # only its tokenizer
+  tokenizer: ../models/tiny-bpe
 fast_weights:
   layers: [1]
   chunk: 64
@@ -17,14 +17,14 @@ data:
     - books/log-school-house.txt
     - books/voyage-of-the-beagle.txt
   held_out: [books/news-from-nowhere.txt]
-  held_out_rows: 8
+  held_out_rows: 32
 
-steps: 240
-batch_size: 2
-micro_batch_size: 2
-learning_rate: 1e-2
+steps: 400
+batch_size: 4
+micro_batch_size: 4
+learning_rate: 3e-3
 warmup: 0.1
 precision: fp32
-log_every: 20
-eval_every: 120
-save_every: 120
+log_every: 50
+eval_every: 200
+save_every: 200

@@ -22,7 +22,7 @@ from ttt.training import read_recipe, train
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 RECIPES = {"learned": "tiny-text", "baseline": "tiny-text-baseline", "ntp": "tiny-text-ntp"}
-SEEDS, CONTEXTS, BLOCK, BLOCKS = (0, 1), (64, 128, 256, 512, 896), 128, 64
+SEEDS, CONTEXTS, BLOCK, BLOCKS = (0, 1), (64, 128, 256, 512, 896), 128, 128
 
 
 @torch.no_grad()
