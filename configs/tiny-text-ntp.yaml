@@ -2,4 +2,5 @@
 extends: tiny-text.yaml
 fast_weights:
   rule: ntp
+  lr: 0.1
   target: null

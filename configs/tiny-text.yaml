@@ -7,7 +7,7 @@ model:
 fast_weights:
   layers: [1]
   chunk: 64
-  lr: 0.3
+  lr: 3
   target: input_embed
 data:
   length: 1024
