@@ -1,6 +1,13 @@
 import pytest
 
 from tests.helpers import ROOT
+from ttt.rules import registry
+
+
+@pytest.fixture(autouse=True)
+def built_in_rules_alone(monkeypatch):
+    """Other tests register rules that fail on purpose."""
+    monkeypatch.setattr(registry, "_rules", {name: registry.rule_class(name) for name in registry._BUILT_IN})
 
 
 @pytest.fixture
