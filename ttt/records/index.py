@@ -3,9 +3,8 @@
 No statistic is kept. A word's rarity is counted for each prompt, so a forgotten write leaves no trace in any score.
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,6 @@ from ttt.records.terms import hashes
 _K1, _B = 1.5, 0.75  # BM25's usual constants
 
 
-@dataclass(frozen=True)
-class _Extent:
-    passages: int
-    words: int
-    salt: str
-
-
 class _Column:
     """A flat array. A bytearray appends and deletes in place, with no copy of what it already holds."""
 
@@ -35,8 +27,8 @@ class _Column:
     def append(self, values: Tensor) -> None:
         self.data += values.numpy().astype(self._dtype).tobytes()
 
-    def delete(self, start: int, count: int) -> None:
-        del self.data[start * self._dtype.itemsize : (start + count) * self._dtype.itemsize]
+    def delete(self, start: int, stop: int) -> None:
+        del self.data[start * self._dtype.itemsize : stop * self._dtype.itemsize]
 
     def view(self) -> NDArray[Any]:
         """Do not keep it: the array cannot change its size while a view of it lives."""
@@ -48,9 +40,9 @@ class Index:
 
     def __init__(self, encoder: str, width: int) -> None:
         self._encoder, self._width = encoder, width
-        self._extents: dict[str, _Extent] = {}
+        self._salts: dict[str, str] = {}  # of each write, in the order of the rows
         self._ages: dict[str, int] = {}
-        self._salts: Counter[str] = Counter()
+        self._sizes = _Column(np.int64)  # each write's passages
         self._words, self._lengths, self._embeddings = _Column(np.int64), _Column(np.int64), _Column(np.float32)
 
     def __len__(self) -> int:
@@ -61,16 +53,27 @@ class Index:
 
     def update(self, writes: Sequence[str], load: Callable[[str], Entries]) -> None:
         self._ages = {write: age for age, write in enumerate(writes)}
-        if self._extents.keys() - self._ages.keys():
-            self._drop_the_rest()
+        if gone := self._salts.keys() - self._ages.keys():
+            self.drop(gone)
         for write in writes:
-            if write not in self._extents:
+            if write not in self._salts:
                 self._add(write, load(write))
+
+    def drop(self, writes: Set[str]) -> None:
+        """Forgetting waits for this, so it has no Python loop over the writes that stay."""
+        rows, words = (np.append(0, column.view().cumsum()) for column in (self._sizes, self._lengths))
+        for place in reversed(list(compress(count(), map(writes.__contains__, self._salts)))):
+            start, stop = rows[place : place + 2]
+            self._embeddings.delete(start * self._width, stop * self._width)
+            self._words.delete(words[start], words[stop])
+            self._lengths.delete(start, stop)
+            self._sizes.delete(place, place + 1)
+        for write in writes:
+            self._salts.pop(write, None)
 
     def places(self) -> tuple[list[str], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
         """The writes, and for each row: which of them has it, which passage it is there, and how many are older."""
-        writes = list(self._extents)
-        sizes = np.array([extent.passages for extent in self._extents.values()], np.int64)
+        writes, sizes = list(self._salts), self._sizes.view()
         owners = np.repeat(np.arange(len(writes)), sizes)
         passages = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
         ages = np.array([self._ages[write] for write in writes], np.int64)[owners]
@@ -87,7 +90,7 @@ class Index:
         """How often each of these distinct terms stands in each passage: [terms, passages]."""
         words, ends = self._words.view(), self._lengths.view().cumsum()
         counts = np.zeros((len(terms), len(ends)), np.float32)
-        for salt in +self._salts:
+        for salt in set(self._salts.values()):
             for row, hashed in zip(counts, hashes(terms, salt), strict=True):
                 np.add.at(row, ends.searchsorted(np.flatnonzero(words == hashed), side="right"), 1)
         return counts
@@ -103,16 +106,5 @@ class Index:
         self._embeddings.append(entries.embeddings if is_comparable else torch.zeros(len(entries), self._width))
         self._words.append(entries.words)
         self._lengths.append(entries.lengths)
-        self._extents[write] = _Extent(len(entries), len(entries.words), entries.salt)
-        self._salts[entries.salt] += 1
-
-    def _drop_the_rest(self) -> None:
-        row, word = len(self), len(self._words.view())
-        for write, extent in reversed(list(self._extents.items())):
-            row, word = row - extent.passages, word - extent.words
-            if write not in self._ages:
-                self._embeddings.delete(row * self._width, extent.passages * self._width)
-                self._words.delete(word, extent.words)
-                self._lengths.delete(row, extent.passages)
-                self._salts[extent.salt] -= 1
-                del self._extents[write]
+        self._sizes.append(torch.tensor([len(entries)]))
+        self._salts[write] = entries.salt

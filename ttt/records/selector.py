@@ -1,6 +1,6 @@
 """Choose the passages for a prompt, or none. This is retrieval: it knows neither the language model nor the store."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -44,6 +44,9 @@ class Selector:
     def update(self, writes: Sequence[str], load: Callable[[str], Entries]) -> None:
         """Hold exactly these writes, the oldest first. Only those that are new to the selector are loaded."""
         self._index.update(writes, load)
+
+    def drop(self, writes: Set[str]) -> None:
+        self._index.drop(writes)
 
     def __len__(self) -> int:
         return len(self._index)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from itertools import groupby
+from itertools import filterfalse, groupby
 
 from ttt.records.recorder import Recorder
 from ttt.records.selector import Hit, Selector
@@ -52,10 +52,9 @@ class Library:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            if gone := self._sources.keys() & erased:
-                self._sources = {id: source for id, source in self._sources.items() if id not in gone}
-                self._indexed = [id for id in self._indexed if id not in gone]
-                self._selector.update(self._indexed, lambda id: self._sources[id].entries(self._selector))
+            if gone := {id for id in erased if self._sources.pop(id, None) is not None}:
+                self._indexed = list(filterfalse(gone.__contains__, self._indexed))
+                self._selector.drop(gone)
             return True
         finally:
             self._lock.release()
