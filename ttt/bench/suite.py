@@ -1,4 +1,4 @@
-"""The parts of `ttt bench`, with their sizes and targets. The usual ones take under 10 minutes on two cores."""
+"""The parts of `ttt bench`, with their sizes and targets. The usual ones take about 12 minutes on two cores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

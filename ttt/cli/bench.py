@@ -31,7 +31,7 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Sizes of a sixteenth, only to see that it runs.")] = False,
     json: Json = False,
 ) -> None:
-    """What the fast weights cost, as ratios to the plain model. It takes under 10 minutes on two cores."""
+    """What the fast weights cost, as ratios to the plain model. It takes about 12 minutes on two cores."""
     parts = USUAL if only is None else parse_names(only) or [only]
     if unknown := [part for part in parts if part not in RANDOM + PRETRAINED]:
         raise ConfigError(f"--only has no {unknown[0][:80]!r}. Choose among: {', '.join(RANDOM + PRETRAINED)}.")
