@@ -171,6 +171,20 @@ def test_the_real_models_follow_meaning_corrections_and_negations():
     assert chooser([*messages, *keys], DEFAULT_ENCODER)("What is the special door number for elm?") == keys[:1]
 
 
+@pytest.mark.pretrained
+def test_a_correction_may_name_its_subject_in_other_words_and_advice_needs_no_memory():
+    messages = [
+        "Fieldwork this year will be on Nigardsbreen, for three weeks in July.",
+        "My friend Oskar plays the cello in a local band.",
+        "Access road is washed out, so the field campaign is relocating to Folgefonna.",
+        "I've switched to decaf.",
+    ]
+    choose = chooser(messages, DEFAULT_ENCODER)
+    assert choose("Where is this year's fieldwork?") == [messages[2]]
+    assert choose("What does my friend play?") == [messages[1]]
+    assert choose("How can I learn to read music?") == []
+
+
 def test_a_year_is_no_code():
     choose = chooser(["My budget for the kitchen is 9,000 pounds.", "My passport expires in 2031.", *FACTS])
     assert "budget" in choose("What is my kitchen budget for 2031?")[0]

@@ -81,10 +81,14 @@ class Index:
 
     def cosines(self, query: Tensor) -> NDArray[np.float32]:
         """0 for a passage with no embedding. A matrix product would round each row by its place, and so break ties."""
-        return np.einsum("ij,j->i", self._embeddings.view().reshape(len(self), self._width), query.numpy())
+        return np.einsum("ij,j->i", self._vectors(), query.numpy())
+
+    def likeness(self, row: int) -> NDArray[np.float32]:
+        """The cosine of every passage with this one."""
+        return self.cosines(torch.tensor(self._vectors()[row]))
 
     def has_embedding(self) -> NDArray[np.bool_]:
-        return np.logical_or.reduce(self._embeddings.view().reshape(len(self), self._width)[:, :2] != 0, 1)
+        return np.logical_or.reduce(self._vectors()[:, :2] != 0, 1)
 
     def counts(self, terms: Sequence[str]) -> NDArray[np.float32]:
         """How often each of these distinct terms stands in each passage: [terms, passages]."""
@@ -100,6 +104,9 @@ class Index:
         lengths, having = self._lengths.view(), (counts > 0).sum(1, keepdims=True)
         rarities = np.log1p((len(lengths) - having + 0.5) / (having + 0.5))
         return rarities * counts * (_K1 + 1) / (counts + _K1 * (1 - _B + _B * lengths / (lengths.mean() or 1)))
+
+    def _vectors(self) -> NDArray[np.float32]:
+        return self._embeddings.view().reshape(len(self), self._width)
 
     def _add(self, write: str, entries: Entries) -> None:
         is_comparable = entries.encoder == self._encoder

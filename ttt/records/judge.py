@@ -35,6 +35,10 @@ class Judge:
         """Whether the passage tells of a change."""
         return self._odds([passage], "Something has changed.", "entailment", "neutral")[0]
 
+    def seeks_help(self, prompt: str) -> float:
+        """Whether the prompt asks for advice, rather than for something that its writer once said."""
+        return self._odds([prompt], "This is a request for help.", "entailment", "neutral")[0]
+
     def conflict(self, old: str, new: str) -> float:
         """Whether the two cannot both be true."""
         return self._odds([old], new, "contradiction", "neutral")[0]

@@ -1,6 +1,7 @@
 """How one prompt matches every passage in an index, by meaning and by words. No passage's text is needed."""
 
 from collections.abc import Callable, Collection
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ class Match:
     def __init__(self, prompt: str, index: Index, encoder: Encoder | None) -> None:
         self.prompt = prompt[-_CHARACTERS:]
         self._terms, self.names = list(dict.fromkeys(terms(self.prompt))), names(self.prompt)
+        self.likeness = cache(index.likeness)
         self.is_first_person = SPEAKER in self._terms
         counts = index.counts(self._terms)
         self.has = counts > 0  # [terms, rows]

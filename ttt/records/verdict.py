@@ -6,22 +6,28 @@ docs/selection.md says how the constants were chosen.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ttt.records.judge import Judge
 from ttt.records.matching import Match
-from ttt.records.terms import names, stop_terms, terms
+from ttt.records.terms import has_digit, names, stop_terms, terms
 
 SHORTLIST = 5
-_CLEAR = 0.15  # a lead in score that the judge does not overturn, and by which a correction stands out from the rest
+_CLEAR = 0.15  # a lead in score that the judge does not overturn
 _PER_ODDS = 0.015  # the judge's worth in cosine: when it is sure either way, that spans a clear lead
 _PERSONAL, _PER_WORD = 0.15, 0.06  # what a prompt about one's own affairs, and each shared word, add to a cosine
-_FIRST_PERSON = 0.09  # for an "I" or a "my": to an encoder, "Am I allergic to nuts?" is general knowledge
-_RELATED = 0.38  # the sum from which a passage is about the prompt. Higher turns away more, related or not.
+_FIRST_PERSON = 0.1  # for an "I" or a "my": to an encoder, "Am I allergic to nuts?" is general knowledge
+_PER_HELP = 0.03  # off that, for the odds that it seeks advice: "How do I boil rice?" has an "I" too
+_RELATED = 0.4  # the sum from which a passage is about the prompt. Higher turns away more, related or not.
 _RELATED_BY_WORDS = 0.55  # the same with no embedding, where the share of the prompt's words stands for the cosine
 _AT_ODDS, _BENEFIT = 6.0, 3.0  # odds against a passage that rule it out; more if it has the prompt's words and names
-_CORRECTS, _OLD, _PROMPT = 1.0, 1 / 3, 1 / 2  # the odds that make a correction, and each conflict's part in them
+# A logistic fit: the odds that make a correction, each conflict's part, standing out's, and a value of another kind's.
+_CORRECTS, _OLD, _PROMPT, _PER_LEAD, _OTHER_KIND = 4.5, 1 / 3, 1 / 2, 15.0, 4.0
+_FIELD = 0.3  # what an unrelated passage scores by chance, for a memory that is too small to show it
+_LEADS = 0.05, 0.35  # below the first the judge is spared; past the second, likeness alone would make a correction
 _PHRASE = 3  # shared words, from which more say no more: they would favour long prompts and passages
 # To such a question a contradiction is the answer, so the judge has no say. It reads English, as this does.
 _YES_OR_NO = re.compile(r"\W*(?:am|is|are|was|were|do|does|did|have|has|can|will)\b(?! (?:you|u)\b)", re.IGNORECASE)
@@ -39,8 +45,6 @@ class Verdict:
     def __init__(self, match: Match, judge: Judge | None) -> None:
         self._match, self._judge = match, judge
         self._supports: dict[Candidate, float] = {}
-        # What a passage that is no answer scores: the first beyond the shortlist, or in a small memory any at all.
-        self._field = np.sort(match.scores)[-1 - SHORTLIST] if len(match.scores) > SHORTLIST else _RELATED - _CLEAR
 
     def choose(self, candidates: Sequence[Candidate], count: int) -> list[Candidate]:
         """`candidates` come in the order of their scores."""
@@ -95,7 +99,14 @@ class Verdict:
             return match.shares[row] + _PERSONAL * match.is_first_person + 2 * words > _RELATED_BY_WORDS
         support = _PER_ODDS * self._supports.get(candidate, 0)
         personal = _PERSONAL * match.personal + _FIRST_PERSON * match.is_first_person
-        return match.cosines[row] + support + personal + words > _RELATED
+        margin = match.cosines[row] + support + personal + words - _RELATED
+        if match.is_first_person and abs(margin) < _CLEAR:
+            margin -= _PER_HELP * self._seeks_help
+        return margin > 0
+
+    @cached_property
+    def _seeks_help(self) -> float:
+        return self._judge.seeks_help(self._match.prompt) if self._judge else 0.0
 
     def _is_near_miss(self, candidate: Candidate) -> bool:
         """Whether the passage tells the same kind of thing about someone or something else."""
@@ -119,14 +130,16 @@ class Verdict:
         return new.age > old.age and is_parallel and bool(np.all(has[:, new.row] >= has[:, old.row]))
 
     def _corrects(self, old: Candidate, new: Candidate) -> bool:
-        """Whether `new` stands out, tells of a change, conflicts with `old`, and does not conflict with the prompt."""
+        """Whether `new` is near the prompt and `old`, tells of a change, and conflicts with `old` alone."""
         judge, match = self._judge, self._match
         if not (judge and old.text and new.text and new.age > old.age):
             return False
-        if match.scores[new.row] < self._field + _CLEAR or self._has_another_subject(old, new):
+        lead = _lead(match.scores, new.row) + _lead(match.likeness(old.row), new.row)
+        if lead < _LEADS[0] or self._has_another_subject(old, new):
             return False
+        odds = _PER_LEAD * min(lead, _LEADS[1]) - _OTHER_KIND * (has_digit(old.text) != has_digit(new.text))
         conflicts = _OLD * judge.conflict(old.text, new.text) - _PROMPT * judge.conflict(new.text, match.prompt)
-        return judge.change(new.text) + conflicts > _CORRECTS
+        return odds + judge.change(new.text) + conflicts > _CORRECTS
 
     def _has_another_subject(self, old: Candidate, new: Candidate) -> bool:
         """A correction refers back in a word or two. A parallel fact repeats the wording, but for whom it is about."""
@@ -138,6 +151,12 @@ class Verdict:
         return bool(
             people and (lost & match.is_subject).any() and not (lost & match.is_content & ~match.is_subject).any()
         )
+
+
+def _lead(scores: NDArray[np.floating], row: int) -> float:
+    """How far a row stands above the field, which is the first row beyond the shortlist."""
+    field = np.partition(scores, -1 - SHORTLIST)[-1 - SHORTLIST] if len(scores) > SHORTLIST else _FIELD
+    return float(scores[row] - max(field, _FIELD))
 
 
 def _are_namesakes(one: frozenset[str], other: frozenset[str]) -> bool:
