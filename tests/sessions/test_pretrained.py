@@ -55,3 +55,17 @@ def test_the_readmes_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("".join(examples), {})
     assert "4821" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("told", "prompt", "value"),
+    [
+        ("The wifi password of Ilse Petrov is polar-fox.", "To join the wifi, Ilse Petrov types", "polar-fox"),
+        ("Trondheim is where my cousin Elin lives now.", "My cousin Elin's home is in", "Trondheim"),
+    ],
+)
+def test_a_reworded_prompt_goes_on_with_the_value_at_either_end(session, told, prompt, value):
+    write = session.remember(told)
+    completion = session.complete(prompt).text
+    session.forget(write)
+    assert completion.strip().startswith(value)

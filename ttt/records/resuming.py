@@ -12,12 +12,14 @@ from torch import Tensor
 from ttt.records.recorder import Recorder
 from ttt.records.records import Record
 from ttt.records.spans import sentence_ranges, split_spans
-from ttt.records.terms import terms
-from ttt.tokens import decode
+from ttt.records.terms import stop_terms, terms
+from ttt.tokens import decode, plain_ids
 
 _QUOTED = 24  # characters of a passage that are no coincidence at a prompt's end
 _NAT = 0.04  # what a nat of a word's rarity counts for, beside the cosine of two keys
+_FIRST = 0.2  # stands for that cosine at the first word, which has no key before it and may well be the value
 _RAREST = 12.0  # nats, past which a word is only longer
+_REPEATS = 0.12  # against a start from which the recitation would say all the sentence's words of the prompt again
 _WORD = re.compile(r"\s*(?:[\u3000-\u9fff]|[^\s\u3000-\u9fff]+)")  # in Chinese and Japanese, each character
 _ENDS_A_SENTENCE = re.compile(r"[.!?。！？؟]\s*\Z")
 
@@ -78,20 +80,26 @@ class Passage:
     def _best_start(self, tokens: range, starts: list[int], known: set[str], cue: tuple[Tensor, Tensor]) -> int:
         """For a reworded prompt: of the words that it lacks, the one that best fits as its next.
 
-        That word follows a key like the prompt's last, is rare, and is likelier after the prompt than anywhere.
+        That word follows a key like the prompt's last, is rare, is likelier after the prompt than anywhere, and
+        stands after the words that the prompt has.
         """
         recorder, (key, chances) = self._recorder, cue
         keys = torch.cat([key[None], *map(recorder.keys, self.records)]).to(recorder.inverse.device)
         spread = keys @ recorder.inverse
         norms = (spread * keys).sum(-1).clamp(min=1e-20).sqrt()
-        cosines = [0.0, *(spread[1:] @ keys[0] / (norms[1:] * norms[0])).tolist()]  # at the key before each token
+        cosines = [_FIRST, *(spread[1:] @ keys[0] / (norms[1:] * norms[0])).tolist()]  # at the key before each token
         rarities = recorder.lexicon.rarity[self.ids]
         scores: dict[int, tuple[bool, float]] = {}
+        end, content = starts[tokens.stop], known - stop_terms(self.text)
+        shared = content.intersection(terms(self.text[starts[tokens.start] : end]))
         for word in _WORD.finditer(self.text):
             if (first := bisect_left(starts, word.start())) in tokens and starts[first] == word.start():
                 rarity = min(float(rarities[first : bisect_left(starts, word.end())].sum()), _RAREST)
-                lift = float(chances[self.ids[first]] + rarities[first])
-                scores[first] = not known.issuperset(terms(word[0])), cosines[first] + _NAT * (rarity + lift / 2)
+                token = self.ids[first] if first else plain_ids(recorder.tokenizer, f" {word[0].strip()}")[0]
+                lift = float(chances[token] + recorder.lexicon.rarity[token])  # as it would follow the prompt
+                repeats = len(shared.intersection(terms(self.text[word.end() : end]))) / (len(shared) or 1)
+                fit = cosines[first] + _NAT * (rarity + lift / 2) - _REPEATS * repeats
+                scores[first] = not known.issuperset(terms(word[0])), fit
         return max(scores, key=scores.__getitem__, default=tokens.start)
 
 
