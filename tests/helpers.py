@@ -38,6 +38,11 @@ assert_match = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
 assert_identical = partial(torch.testing.assert_close, atol=0, rtol=0)
 
 
+def assert_written(deltas):
+    """Two paths also agree if neither writes, so a comparison of them needs this beside it."""
+    assert any(delta.any() for delta in deltas.values()), "nothing was written"
+
+
 def shared(path):
     """A file of the reference data that may lie beside the checkout."""
     found = ROOT.parent / "shared" / path

@@ -17,6 +17,7 @@ from tests.helpers import (
     SLIDING,
     assert_identical,
     assert_match,
+    assert_written,
     byte_tokenizer,
     call,
     learned,
@@ -67,6 +68,7 @@ def test_the_state_travels_in_the_callers_cache(patched, window):
     assert_match(torch.cat(pieces, 1)[mask == 1], whole[mask == 1])
     assert_identical(trace.deltas(), deltas)
     assert cache.get_seq_length() == 17
+    assert_written(trace.deltas())
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -100,6 +102,7 @@ def test_only_a_rule_without_gradients_writes_the_models_own_tokens(rule, positi
     with ttt.learning(model, ttt.TTTConfig(rule, layers=[2], chunk=CHUNK)) as trace:
         model.generate(tokens(1, 12), max_new_tokens=10)
     assert [(write.row, write.layer, write.position) for write in trace.writes] == [(0, 2, at) for at in positions]
+    assert_written(trace.deltas())
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
@@ -111,16 +114,18 @@ def test_a_row_that_has_ended_learns_no_more(use_cache):
         alone = trace.deltas()[2][0]
         assert model.generate(ids, max_new_tokens=9, eos_token_id=end, use_cache=use_cache).shape[1] == 18
     assert_identical(trace.deltas()[2][0], alone)
+    assert alone.any()
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_second_generate_goes_on_from_the_first_ones_cache():
     model, more = stock(), tokens(1, 9, seed=1)
-    with ttt.learning(model, ttt.TTTConfig("hebb", layers=[2]), window=3):
+    with ttt.learning(model, ttt.TTTConfig("hebb", layers=[2]), window=3) as trace:
         first = model.generate(tokens(1, 14), max_new_tokens=5, return_dict_in_generate=True)
         ids = torch.cat([first.sequences, more], 1)
         resumed = model.generate(ids, max_new_tokens=5, past_key_values=first.past_key_values)
         assert resumed.tolist() == model.generate(ids, max_new_tokens=5).tolist()
+    assert_written(trace.deltas())
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -128,9 +133,10 @@ def test_a_second_generate_goes_on_from_the_first_ones_cache():
 def test_a_stock_model_learns_and_is_left_as_it_was(mode, options):
     model, ids = stock("qwen3", **options).train(), tokens(1, 21)
     before, config, attributes = call(model, ids)[0], model.config, dict(vars(model))
-    with pytest.raises(KeyError), ttt.learning(model, RIDGE, window=3), mode():
+    with pytest.raises(KeyError), ttt.learning(model, RIDGE, window=3) as trace, mode():
         loss = model(ids, labels=ids).loss
         raise KeyError
+    assert_written(trace.deltas())
     assert_match(loss, ttt.Stream(ridge(model=stock("qwen3", **options)), 3).read(ids[0]).mean())
     assert_identical(call(model, ids)[0], before)
     assert model.config is config and vars(model) == attributes and not ttt.is_patched(model)
@@ -141,8 +147,9 @@ def test_a_stock_model_learns_and_is_left_as_it_was(mode, options):
 def test_another_rule_on_a_trained_model_leaves_its_own_idle():
     model, ids = learned(), tokens(1, 14)
     before = call(model, ids)[0]
-    with ttt.learning(model, ttt.TTTConfig("ridge", layers=[1], chunk=CHUNK)):
+    with ttt.learning(model, ttt.TTTConfig("ridge", layers=[1], chunk=CHUNK)) as trace:
         logits = call(model, ids)[0]
+    assert_written(trace.deltas())
     assert not model.model.layers[1].mlp._forward_hooks
     assert_match(token_losses(logits[0], ids[0]), ttt.Stream(ridge(layers=[1]), None).read(ids[0]))
     assert_identical(call(model, ids)[0], before)
@@ -182,6 +189,7 @@ def test_the_trace(tmp_path):
         call(model, tokens(1, CHUNK + 1))
     expected = [float(trace.deltas()[i].norm() / model.model.layers[i].mlp.down_proj.weight.norm()) for i in (0, 2)]
     assert [write.change for write in trace.writes] == pytest.approx(expected)
+    assert_written(trace.deltas())
     assert len(trace.plot(tmp_path / "trace.png").axes[0].lines) == 2 and (tmp_path / "trace.png").stat().st_size
     assert trace._repr_html_().startswith("<svg") and "2 writes by ridge" in repr(trace)
 

@@ -13,6 +13,7 @@ from tests.helpers import (
     YARN,
     assert_identical,
     assert_match,
+    assert_written,
     call,
     learned,
     ridge,
@@ -48,6 +49,8 @@ def test_the_learned_rule_with_full_attention_equals_a_plain_call(options, lengt
     stream = ttt.Stream(model, window=None)
     assert_match(torch.cat([stream.read(token) for token in ids.split(1)]), token_losses(logits[0], ids))
     assert_match(stream.deltas(), {layer: delta[0] for layer, delta in ttt.deltas(cache).items()})
+    if length >= CHUNK:
+        assert_written(stream.deltas())
 
 
 @pytest.mark.parametrize("options", [{}, YARN], ids=["plain", "yarn"])
@@ -95,6 +98,7 @@ def test_revert_and_reset_are_bit_identical(patched, dtype):
     base, stream = copy.deepcopy(model.state_dict()), ttt.Stream(model, window=6)
     first = stream.read(tokens(14))
     mark, deltas = stream.snapshot(), stream.deltas()
+    assert_written(deltas)
     expected = stream.read(tokens(11, seed=1)), stream.deltas()
     for seed in range(2, 5):
         stream.read(tokens(9 * seed, seed=seed))
@@ -115,7 +119,9 @@ def test_the_callers_modes_change_nothing(patched, mode, tmp_path, monkeypatch):
     model = patched(model=stock(attention_dropout=0.5)).train()
     model.gradient_checkpointing_enable()
     with mode():
-        losses = ttt.Stream(model).read(tokens(20))
+        stream = ttt.Stream(model)
+        losses = stream.read(tokens(20))
+    assert_written(stream.deltas())
     assert_identical(losses, expected)
     assert all(module.training for module in model.modules())
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -125,7 +131,10 @@ def test_streams_in_threads_share_one_model(patched):
     model = patched()
 
     def read(seed):
-        return ttt.Stream(model, window=4).read(tokens(40, seed=seed))
+        stream = ttt.Stream(model, window=4)
+        losses = stream.read(tokens(40, seed=seed))
+        assert_written(stream.deltas())
+        return losses
 
     with ThreadPoolExecutor(4) as pool:
         assert_match(list(pool.map(read, range(4))), list(map(read, range(4))))
@@ -135,6 +144,7 @@ def test_generate_equals_the_models_own_and_leaves_the_stream_alone():
     model, ids = learned(), tokens(9)
     stream = ttt.Stream(model, window=None)
     stream.read(ids[:6])
+    assert_written(stream.deltas())
     mark, expected = stream.snapshot(), model.generate(ids[None], max_new_tokens=14)[0, 9:].tolist()
     assert stream.generate(ids[6:], max_new_tokens=14).tolist() == expected
     assert stream.generate(ids[6:], eos_token_id=expected[3]).tolist() == expected[: expected.index(expected[3]) + 1]

@@ -89,6 +89,7 @@ def test_a_section_is_the_same_bits_each_time_and_loses_nothing_in_16_bits(absor
         assert absorber.section(MILL).to_bytes() == section.to_bytes() != absorber.section(FERRY).to_bytes()
     for layer, solved in absorber.merged([MILL]).items():
         assert_identical(vars(section.deltas()[layer]), vars(solved))
+    assert any(delta.dense().any() for delta in section.deltas().values())
 
 
 def test_a_solve_that_is_not_finite_is_refused(absorber):

@@ -75,6 +75,7 @@ def test_each_row_of_a_batch_reads_its_own_slots_while_it_decodes():
         logits = torch.cat([logits, *(call(model, ids[:, at : at + 1], cache)[0] for at in range(18, 22))], 1)
     for row, own in zip(logits, ids, strict=True):
         assert_match(token_losses(row, own), ttt.Stream(model, None).read(own))
+    assert not torch.allclose(logits, call(stock(), ids)[0], atol=1e-4)
 
 
 def test_a_session_answers_with_the_slots_also_when_compacted_and_forgets_them_exactly(tmp_path, monkeypatch):
