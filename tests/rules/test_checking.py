@@ -158,3 +158,37 @@ def test_what_a_write_leaves_alone_is_neither_copied_nor_checked_again(monkeypat
     (stream := stream_of(write)).read(tokens(13))
     assert places == [stream.snapshot().weights.states[0]["table"].data_ptr()] * 2
     assert checked == [2, 2, 1, 1, 1, 1]
+
+
+def last(rows, wanted):
+    return rows[len(rows) - wanted :]
+
+
+def with_carried(state, chunk, wanted, carried):
+    sums = chunk.hidden.cumsum(0) + (0 if carried is None else carried)
+    return last(sums, wanted), sums[-1]
+
+
+def recalling(recall):
+    def write(self, state, chunk):
+        return state | {"read_last": chunk.outputs[-1].clone()}
+
+    return type("Recalling", (ttt.Rule,), {"write": write, "recall": staticmethod(recall)})
+
+
+@pytest.mark.parametrize(
+    ("message", "recall"),
+    [
+        ("in pieces", lambda state, chunk, wanted, _: (last(chunk.embeddings.roll(-1, 0), wanted), None)),
+        ("in pieces", lambda state, chunk, wanted, _: with_carried(state, chunk, wanted, None)),
+        ("finite tensor", lambda state, chunk, wanted, _: (chunk.hidden[-wanted:], None)),  # all, when none is wanted
+        ("finite tensor", lambda state, chunk, wanted, _: (last(chunk.hidden, wanted) / 0, None)),
+        ("what to carry on", lambda state, chunk, wanted, _: last(chunk.hidden, wanted)),
+        ("input `chunk.hidden`", lambda state, chunk, wanted, _: (last(chunk.hidden.mul_(2), wanted), None)),
+        ("input `state", lambda state, chunk, wanted, _: (state["read_last"].mul_(2).expand(wanted, -1), None)),
+    ],
+)
+def test_a_faulty_recall_is_named(message, recall):
+    ttt.check_rule(recalling(with_carried))
+    with pytest.raises(ttt.RuleError, match=message):
+        ttt.check_rule(recalling(recall))

@@ -85,8 +85,10 @@ class Driver:
             marks = [batch.row(row) for row in range(len(ids))]
             for row, out in enumerate(hidden):
                 places = real[row].nonzero()[:, 0] - (ids.shape[1] - keep)  # in `out`; negative where none is wanted
-                counts = int((places >= 0).sum()), tokens.generated, int(tokens.ended[row])
-                for step in reader.steps(marks[row], ids[row, real[row]], *counts):
+                asked, ended = int((places >= 0).sum()), int(tokens.ended[row])
+                for step in reader.steps(
+                    marks[row], ids[row, real[row]], asked, generated=tokens.generated, ended=ended
+                ):
                     own, places = places[: len(step.hidden)], places[len(step.hidden) :]
                     if len(wanted := own[own >= 0]):
                         out[wanted] = step.hidden[-len(wanted) :].to(out)

@@ -113,7 +113,7 @@ class Reader:
             self._prior()
 
     def steps(
-        self, mark: Mark, ids: Tensor, wanted: int = 0, generated: int = 0, ended: int = 0, *, hold_last: bool = False
+        self, mark: Mark, ids: Tensor, wanted: int = 0, *, generated: int = 0, ended: int = 0, hold_last: bool = False
     ) -> Iterator[Step]:
         """Read ids [n] after `mark`. The last step has the mark after them all.
 

@@ -2,10 +2,10 @@
 
 import random
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, NoReturn
 
 import numpy
@@ -184,7 +184,7 @@ def check_rule(rule: Rule | type[Rule] | TTTConfig | str) -> None:
     """Write a few random chunks with a rule: an instance, a class, a name or a config. It needs no model.
 
     It raises `RuleError` if a write changes its inputs, is not repeatable, or returns a wrong shape
-    or something not finite, and says which.
+    or something not finite, and says which. A `recall` must also give the same for a text in pieces as for the whole.
     """
     config = TTTConfig(rule) if isinstance(rule, str) else rule
     found: Any = config.make_rule() if isinstance(config, TTTConfig) else config
@@ -211,6 +211,11 @@ def check_rule(rule: Rule | type[Rule] | TTTConfig | str) -> None:
             seen = draw(n, f), draw(n, d), draw(n, d), draw(n, d)
             chunk = Chunk(*seen, lr, 1, number * size, {1: 0.5}, weight.clone, modules, asked)
             state = _tried(found, state, chunk, prior)
+        if state and isinstance(own := found.in_force(state), Nonlinear) and own.recall:
+            asked = {"hidden": draw(size, d), "ids": torch.arange(size), "head": head, "seen": 0}
+            asked |= {"prior": prior.at(1, weight.device)} if prior else {}
+            seen = draw(size, f), draw(size, d), draw(size, d), draw(size, d)
+            _check_recall(found, state, own.recall, Chunk(*seen, lr, 1, 5 * size, {1: 0.5}, weight.clone, {}, asked))
     for method in filter(found.defines, ("read", "recall")):
         if state and not isinstance(found.in_force(state), Nonlinear):
             raise _broken(
@@ -232,3 +237,35 @@ def _tried(rule: Rule, state: State | None, chunk: Chunk, prior: Prior | None) -
     if not _same(given, copies):
         raise _broken(rule, "changed its inputs in place. Return a new dict of new tensors")
     return state
+
+
+def _check_recall(rule: Rule, state: State, recall: Callable[..., Any], chunk: Chunk) -> None:
+    """One that looks ahead would score well on a given text, and could not do the same in a reply."""
+    guard, (count, width) = _Guard(rule), chunk.outputs.shape
+    for key, value in state.items():
+        guard.lend(f'state["{key}"]', value)
+
+    def piece(begin: int, stop: int, wanted: int, carried: Any) -> tuple[Tensor, Any]:
+        def cut(given: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                k: guard.lend(f"chunk.{k}", v[begin:stop]) if isinstance(v, Tensor) else v for k, v in given.items()
+            }
+
+        tokens, asked = cut({name: getattr(chunk, name) for name in _TOKEN_FIELDS}), cut(chunk.asked) | {"seen": begin}
+        with guard:
+            found = recall(replace(chunk, **tokens, position=chunk.position + begin, asked=asked), wanted, carried)
+        match found:
+            case (Tensor() as added, carried) if added.shape == (wanted, width) and added.isfinite().all():
+                return added, carried
+        raise _broken(rule, f"must return from `recall` a finite tensor {[wanted, width]} and what to carry on")
+
+    whole, pieces, carried = piece(0, count, count, None)[0][3:], [], piece(0, 3, 0, None)[1]
+    for begin, stop in pairwise([3, *range(count // 2, count + 1)]):
+        added, carried = piece(begin, stop, stop - begin, carried)
+        pieces.append(added)
+    if (torch.cat(pieces) - whole).norm() > 0.01 * whole.norm():
+        raise _broken(
+            rule,
+            "recalls one thing for a text in pieces and another for the whole. Let no token see a later one, and keep "
+            "what `recall` needs of the earlier ones in `carried`",
+        )
