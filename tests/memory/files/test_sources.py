@@ -42,6 +42,7 @@ def test_a_table_with_a_title_or_of_chat_turns(contents):
         ("a.eml", "From: ida\n\nH=C3=A9llo", "email"),
         ("a.csv", "a,b\n1,2\n3,4\n5,6,7", "line 4: more cells than the CSV has headings"),
         ("a.csv", 'a,b\n1,"2\n3,4', "not valid CSV"),
+        ("a.csv", "Here it is:\n\n```csv\na,b\n1,2\n```", "line 3: this is Markdown.s code fence"),
         ("a.csv", ",,\n,,", "nothing to remember"),
         ("a.md", "---\ntitle: x\n---\n<!-- soon -->\n", "nothing to remember. Left out: 1 block of front matter"),
         ("a.html", "<!-- soon -->", "nothing to remember"),
@@ -49,7 +50,7 @@ def test_a_table_with_a_title_or_of_chat_turns(contents):
         ("a.html", "<div>" * 5000 + "deep", "nesting"),
         ("a.md", "x" * (sources.MAX_MARKUP + 1), "over the limit of 4,194,304 characters of Markdown"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_cannot_be_read_right_is_refused_by_name(read, name, text, message):
     with pytest.raises(InputError, match=f"{name}'.* {message}"):

@@ -109,6 +109,8 @@ def _table(text: str, name: str, left_out: Counter[str]) -> list[str]:
         raise InputError(
             f"{name}, line {reader.line_num}: this is not valid CSV ({error}). Check its quotes."
         ) from None
+    if fence := next((line for line, cells in rows if re.fullmatch(r"(```|~~~)\w*", "".join(cells))), None):
+        raise InputError(f"{name}, line {fence}: this is Markdown's code fence, not CSV. Remove the fence's two lines.")
     filled = [sum(map(bool, cells)) for _, cells in rows]
     most = max(filled, default=0)
     top = next((index for index, count in enumerate(filled) if 2 * count > most), 0)
