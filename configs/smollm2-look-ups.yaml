@@ -1,6 +1,6 @@
 # Can the paper's rule learn to recall? Fast weights alone over a frozen SmolLM2-135M, trained on the answers to
 # look-ups whose facts have left the window. It is sized for one core: a small window, upper layers.
-# train/look_ups.py scores its checkpoint beside its rivals. Every value is ours.
+# train/look_ups.py scores its checkpoint, which is of no use on other text, beside its rivals. Every value is ours.
 mode: fast_weights
 model:
   base: HuggingFaceTB/SmolLM2-135M
@@ -17,7 +17,7 @@ data:
   sources:
     - {look_ups: 4}
 
-steps: 500
+steps: 1300
 batch_size: 1
 learning_rate: 2e-3
 warmup: 0.02
