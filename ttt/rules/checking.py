@@ -92,6 +92,13 @@ class _Guard(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _guarding(rule: Rule, state: State) -> _Guard:
+    guard = _Guard(rule)
+    for key, value in state.items():
+        guard.lend(f'state["{key}"]', value)
+    return guard
+
+
 def _write(rule: Rule, state: State | None, chunk: Chunk, prior: Prior | None) -> State:
     guard, asked, read_weight = _Guard(rule), dict(chunk.asked), chunk.read_weight
     for name, tensor in ({name: getattr(chunk, name) for name in _TOKEN_FIELDS} | asked).items():
@@ -135,9 +142,7 @@ def _is_entry(key: object, value: object) -> bool:
 def _check_read(rule: Rule, state: State, keys: Tensor) -> None:
     if not isinstance(own := rule.in_force(state), Nonlinear) or own.more is None:
         return
-    guard, shape = _Guard(rule), (len(keys), len(own.delta))
-    for key, value in state.items():
-        guard.lend(f'state["{key}"]', value)
+    guard, shape = _guarding(rule, state), (len(keys), len(own.delta))
     try:
         with guard:
             found = own.more(guard.lend("keys", keys))
@@ -241,9 +246,7 @@ def _tried(rule: Rule, state: State | None, chunk: Chunk, prior: Prior | None) -
 
 def _check_recall(rule: Rule, state: State, recall: Callable[..., Any], chunk: Chunk) -> None:
     """One that looks ahead would score well on a given text, and could not do the same in a reply."""
-    guard, (count, width) = _Guard(rule), chunk.outputs.shape
-    for key, value in state.items():
-        guard.lend(f'state["{key}"]', value)
+    guard, (count, width) = _guarding(rule, state), chunk.outputs.shape
 
     def piece(begin: int, stop: int, wanted: int, carried: Any) -> tuple[Tensor, Any]:
         def cut(given: Mapping[str, Any]) -> dict[str, Any]:
